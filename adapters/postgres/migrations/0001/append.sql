@@ -1,0 +1,55 @@
+-- Draws the first seq of a write.
+CREATE FUNCTION @schema@.draw() RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    -- Cuts assume that a transaction has its id before it has a seq.
+    writer xid8 := pg_current_xact_id();
+    mark   bigint;
+    drawn  bigint;
+BEGIN
+    SELECT high_water, nextval('@schema@.entries_seq') INTO mark, drawn
+    FROM @schema@.cuts ORDER BY last_position DESC LIMIT 1;
+    IF drawn <= mark THEN
+        RAISE 'the journal''s sequence has gone back, as after a move by logical replication'
+        USING ERRCODE = 'SO002', HINT = format(
+            'Run: SELECT setval(%L, greatest(%s, max(seq))) FROM %s',
+            '@schema@.entries_seq', mark, '@schema@.entries');
+    END IF;
+    RETURN drawn;
+END $$;
+
+-- The library's way in. It trusts its arguments, which an `Entry` has validated; SQL uses emit().
+CREATE FUNCTION @schema@.append(
+    _id text, _event_type text, _topic text, _key text, _aggregate_type text, _metadata text,
+    _principal text, _observability text, _occurred_at text, _created_at text, _version integer,
+    _payload bytea
+) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO @schema@.entries (
+        seq, id, event_type, topic, key, aggregate_type, metadata, principal, observability,
+        occurred_at, created_at, version, payload)
+    VALUES (
+        @schema@.draw(), _id, _event_type, _topic, _key, _aggregate_type, _metadata::json,
+        _principal::json, _observability::json, _occurred_at::timestamptz,
+        _created_at::timestamptz, _version, _payload);
+END $$;
+
+CREATE FUNCTION @schema@.append_all(
+    _id text[], _event_type text[], _topic text[], _key text[], _aggregate_type text[],
+    _metadata text[], _principal text[], _observability text[], _occurred_at text[],
+    _created_at text[], _version integer[], _payload bytea[]
+) RETURNS void LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    first_seq bigint := @schema@.draw();
+BEGIN
+    INSERT INTO @schema@.entries (
+        seq, id, event_type, topic, key, aggregate_type, metadata, principal, observability,
+        occurred_at, created_at, version, payload)
+    SELECT CASE n WHEN 1 THEN first_seq ELSE nextval('@schema@.entries_seq') END,
+           id, event_type, topic, key, aggregate_type, metadata::json, principal::json,
+           observability::json, occurred_at::timestamptz, created_at::timestamptz, version, payload
+    FROM unnest(_id, _event_type, _topic, _key, _aggregate_type, _metadata, _principal,
+                _observability, _occurred_at, _created_at, _version, _payload)
+         WITH ORDINALITY AS entry(id, event_type, topic, key, aggregate_type, metadata, principal,
+                                  observability, occurred_at, created_at, version, payload, n)
+    ORDER BY n;
+END $$;

@@ -1,0 +1,118 @@
+-- The first committed entries that have no position yet, in seq order; all of them if `most` is NULL.
+CREATE FUNCTION @schema@.uncut(mark bigint, open_xids xid8[], open_after bigint[], most integer)
+RETURNS TABLE (seq bigint, bytes integer, created_at timestamptz) LANGUAGE sql STABLE AS $$
+    SELECT seq, octet_length(payload) + coalesce(octet_length(metadata::text), 0), created_at
+    FROM (
+        -- Late commits. An open transaction is not looked at, however much it has written.
+        SELECT late.*
+        FROM unnest(open_xids, open_after) AS writer(xid, after),
+             LATERAL (
+                 SELECT e.seq, e.payload, e.metadata, e.created_at FROM @schema@.entries e
+                 WHERE (e.xid, e.seq) > (writer.xid, writer.after)
+                   AND (e.xid, e.seq) <= (writer.xid, mark)
+                   -- Rows restored from another cluster may share an id with this one's writers.
+                   AND NOT EXISTS (SELECT FROM @schema@.cuts c WHERE c.seqs @> e.seq OFFSET 0)
+                 ORDER BY e.xid, e.seq LIMIT most
+             ) late
+        WHERE writer.xid <> ALL (ARRAY(SELECT pg_snapshot_xip(pg_current_snapshot())))
+        UNION ALL
+        (SELECT e.seq, e.payload, e.metadata, e.created_at FROM @schema@.entries e
+         WHERE e.seq > mark ORDER BY e.seq LIMIT most)
+    ) committed
+    ORDER BY seq LIMIT most
+$$;
+
+-- Gives positions to up to 10,000 committed entries. It must be the only work of a READ COMMITTED
+-- transaction. `more` says that another call may find more.
+CREATE FUNCTION @schema@.cut(OUT head_position bigint, OUT more boolean)
+LANGUAGE plpgsql @by_index@ AS $$
+DECLARE
+    step  CONSTANT integer := 10000;
+    head  @schema@.cuts;
+    drawn bigint;
+    seen  pg_snapshot;
+    seqs  bigint[];
+    sizes integer[];
+    total integer;
+    top   bigint;
+    mark  bigint;
+    xids  xid8[];
+    afters bigint[];
+    done  integer := 0;
+    size  integer;
+    bytes bigint;
+BEGIN
+    IF current_setting('transaction_isolation') <> 'read committed'
+       OR pg_current_xact_id_if_assigned() IS NOT NULL THEN
+        RAISE 'cut() must run alone, in a READ COMMITTED transaction';
+    END IF;
+    more := NOT pg_try_advisory_xact_lock('@schema@.cuts'::regclass::integer, 0);
+    SELECT * INTO head FROM @schema@.head;
+    head_position := head.last_position;
+    IF more THEN
+        RETURN;
+    END IF;
+
+    SELECT last_value - 1 INTO drawn FROM @schema@.entries_seq;
+    -- One statement, so `seen` is the snapshot that the entries were read with.
+    SELECT pg_current_snapshot(), array_agg(u.seq), array_agg(u.bytes), count(*)
+    INTO seen, seqs, sizes, total
+    FROM @schema@.uncut(head.high_water, head.open_xids, head.open_after, step) u;
+    more := total = step;
+    top := seqs[total];
+    mark := greatest(head.high_water, top);
+    -- Step over a large open or rolled-back write, instead of scanning it at every poll.
+    IF NOT more AND drawn > mark + 1000 THEN
+        mark := drawn;
+    END IF;
+    IF total = 0 AND mark = head.high_water
+       AND head.open_xids <@ ARRAY(SELECT pg_snapshot_xip(seen)) THEN
+        RETURN;
+    END IF;
+
+    -- A cut lost in a crash would be made again with other positions.
+    PERFORM set_config('synchronous_commit', 'on', true);
+    WITH running AS (
+        SELECT pg_snapshot_xip(seen) AS xid
+    ), writers AS (
+        SELECT xid, after FROM unnest(head.open_xids, head.open_after) AS writer(xid, after)
+        WHERE xid IN (TABLE running)
+        UNION ALL
+        -- Those that ended, when this step did not reach the end of their entries.
+        SELECT xid, greatest(after, top) FROM unnest(head.open_xids, head.open_after) AS writer(xid, after)
+        WHERE more AND top < head.high_water AND xid NOT IN (TABLE running)
+        UNION ALL
+        -- If the mark passes a hole, any transaction that was open may fill it. A snapshot does
+        -- not list those above its xmax, but their ids are below ours, which is drawn only now.
+        SELECT xid, head.high_water
+        FROM (TABLE running
+              UNION ALL
+              SELECT generate_series(pg_snapshot_xmax(seen)::text::bigint,
+                                     pg_current_xact_id()::text::bigint - 1)::text::xid8) open
+        WHERE mark - head.high_water > total - coalesce(width_bucket(head.high_water, seqs), 0)
+    )
+    SELECT coalesce(array_agg(xid), '{}'), coalesce(array_agg(after), '{}') INTO xids, afters
+    FROM (SELECT xid, min(after) AS after FROM writers GROUP BY xid) writer;
+
+    IF total = 0 THEN
+        UPDATE @schema@.cuts SET high_water = mark, open_xids = xids, open_after = afters
+        WHERE last_position = head.last_position;
+    END IF;
+    WHILE done < total LOOP
+        -- A read takes whole cuts, so a cut is bounded in bytes too.
+        size := least(1000, total - done);
+        LOOP
+            SELECT sum(one) INTO bytes FROM (SELECT unnest(sizes[done + 1 : done + size]) AS one) s;
+            EXIT WHEN bytes <= 4 << 20 OR size = 1;
+            size := size / 2;
+        END LOOP;
+        INSERT INTO @schema@.cuts VALUES (
+            head_position + size, head_position + 1, DEFAULT, mark, xids, afters, bytes, size,
+            CASE WHEN seqs[done + size] - seqs[done + 1] = size - 1
+                 THEN multirange(int8range(seqs[done + 1], seqs[done + size], '[]'))
+                 ELSE (SELECT range_agg(int8range(one, one, '[]'))
+                       FROM unnest(seqs[done + 1 : done + size]) one) END);
+        head_position := head_position + size;
+        done := done + size;
+    END LOOP;
+END $$;

@@ -1,0 +1,109 @@
+-- Each relay's standing. Before any has run, `default` stands in, at the beginning.
+CREATE VIEW @schema@.relays AS
+SELECT name, began_after, position, claimed, lease_until > statement_timestamp() AS leased
+FROM @schema@.standings
+UNION ALL
+SELECT 'default', 0, 0, 0, false WHERE NOT EXISTS (SELECT FROM @schema@.followers);
+
+-- Where the entry at a position stands with a relay. The position is NULL before the entry's cut.
+CREATE FUNCTION @schema@.state_of(relay @schema@.relays, _position bigint, _topic text)
+RETURNS TABLE (state text, outcome text, attempts integer, last_error text, next_attempt_at timestamptz)
+LANGUAGE sql STABLE AS $$
+    SELECT state,
+           CASE WHEN state = 'published' THEN coalesce(
+               outcome, CASE WHEN _position <= relay.began_after THEN 'skipped' ELSE 'confirmed' END) END,
+           coalesce(attempts, 0), coalesce(last_error, CASE WHEN state = 'pending' THEN reason END), due_at
+    FROM (
+        SELECT CASE WHEN h.dead THEN 'dead'
+                    WHEN h.position IS NOT NULL THEN 'pending'
+                    WHEN o.outcome IS NOT NULL THEN 'published'
+                    WHEN _position > w.position THEN 'pending'
+                    WHEN _position <= relay.position THEN 'published'
+                    WHEN _position <= relay.claimed AND relay.leased THEN 'claiming'
+                    ELSE 'pending' END AS state,
+               o.outcome, h.attempts, h.last_error, h.due_at, w.reason
+        FROM (SELECT) entry
+        LEFT JOIN (SELECT * FROM @schema@.held
+                   WHERE position = _position AND follower = relay.name LIMIT 1) h ON true
+        LEFT JOIN (SELECT * FROM @schema@.outcomes
+                   WHERE positions @> _position AND follower = relay.name LIMIT 1) o ON true
+        LEFT JOIN (SELECT * FROM @schema@.waiting_topics
+                   WHERE follower = relay.name AND topic = _topic LIMIT 1) w ON true
+    ) standing
+$$;
+
+-- A function, so that the view finds each entry's cut by index whatever the statistics say.
+CREATE FUNCTION @schema@.position_of(_seq bigint) RETURNS bigint
+LANGUAGE plpgsql STABLE COST 10 @by_index@ AS $$
+BEGIN
+    RETURN (SELECT _seq + r.shift FROM @schema@.cuts c, @schema@.runs(c.first_position, c.seqs) r
+            WHERE c.seqs @> _seq AND r.run @> _seq LIMIT 1);
+END $$;
+
+-- One row for each entry and relay.
+CREATE VIEW @schema@.outbox AS
+SELECT e.id, s.state, s.outcome, r.name AS relay, p.position, e.event_type, e.version, e.topic,
+       e.key AS aggregate_id, e.aggregate_type, s.attempts, s.last_error, s.next_attempt_at,
+       e.occurred_at, e.created_at, e.metadata, e.principal, e.observability, e.payload
+FROM @schema@.entries e,
+     @schema@.relays r,
+     LATERAL (SELECT @schema@.position_of(e.seq) AS position OFFSET 0) p,
+     @schema@.state_of(r, p.position, e.topic) s;
+
+-- The view's counts, without a visit to each published entry. `oldest` is in seconds.
+CREATE FUNCTION @schema@.status(
+    _relay text, OUT pending bigint, OUT claiming bigint, OUT published bigint, OUT dead bigint,
+    OUT oldest float8
+) LANGUAGE plpgsql STABLE @by_index@ AS $$
+DECLARE
+    relay   @schema@.relays;
+    head    @schema@.cuts;
+    uncut   bigint;
+    counted bigint;
+    created timestamptz[];
+    first   timestamptz;
+    first_held bigint;
+    behind  bigint := (SELECT min(position) FROM @schema@.waiting_topics WHERE follower = _relay);
+BEGIN
+    SELECT * INTO STRICT relay FROM @schema@.relays WHERE name = _relay;
+    SELECT * INTO head FROM @schema@.head;
+
+    SELECT count(*), ARRAY[min(u.created_at)] INTO uncut, created
+    FROM @schema@.uncut(head.high_water, head.open_xids, head.open_after, NULL) u;
+
+    -- Cut, but beyond the claim.
+    SELECT uncut + coalesce(sum(least(remaining, last_position - relay.claimed)), 0) INTO pending
+    FROM @schema@.cuts WHERE last_position > relay.claimed;
+    created := created || (SELECT s.created_at FROM @schema@.read(relay.claimed, 1, 1) s LIMIT 1);
+
+    -- Within the claim, each entry is looked at.
+    SELECT count(*) FILTER (WHERE state = 'claiming'), count(*) FILTER (WHERE state = 'pending'),
+           min(e.created_at) FILTER (WHERE state = 'pending')
+    INTO claiming, counted, first
+    FROM @schema@.stretch(relay.position, relay.claimed) e, @schema@.state_of(relay, e.position, e.topic);
+    pending := pending + counted;
+    created := created || first;
+
+    -- Held ones that the above missed, or took for pending.
+    SELECT count(*) FILTER (WHERE h.dead),
+           count(*) FILTER (WHERE NOT h.dead AND h.position <= relay.position)
+               - count(*) FILTER (WHERE h.dead AND h.position > relay.claimed),
+           min(h.seq) FILTER (WHERE NOT h.dead)
+    INTO dead, counted, first_held
+    FROM @schema@.held h WHERE h.follower = _relay;
+    pending := pending + counted;
+    created := created || (SELECT e.created_at FROM @schema@.entries e WHERE e.seq = first_held);
+
+    -- Those that the relay has passed because their topic waits.
+    SELECT count(*), min(e.created_at) INTO counted, first
+    FROM @schema@.stretch(behind, relay.position) e
+    WHERE e.position > (SELECT w.position FROM @schema@.waiting_topics w
+                        WHERE w.follower = _relay AND w.topic = e.topic)
+      AND NOT @schema@.is_set_aside(_relay, e.position);
+    pending := pending + counted;
+
+    published := head.last_position + uncut - pending - claiming - dead
+                 - (SELECT coalesce(sum(entries), 0) FROM @schema@.pruned);
+    oldest := (SELECT greatest(0, extract(epoch FROM clock_timestamp() - min(at)))
+               FROM unnest(created || first) at HAVING min(at) IS NOT NULL);
+END $$;

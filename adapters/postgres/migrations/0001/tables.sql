@@ -1,0 +1,103 @@
+-- Append only: delivery never updates an entry.
+CREATE TABLE @schema@.entries (
+    seq            bigint PRIMARY KEY, -- the order of writing, which is not the order of commits
+    xid            xid8 NOT NULL DEFAULT pg_current_xact_id(), -- finds transactions that commit late
+    occurred_at    timestamptz NOT NULL,
+    created_at     timestamptz NOT NULL,
+    version        integer NOT NULL,
+    id             text COLLATE "C" NOT NULL CONSTRAINT entries_id UNIQUE,
+    event_type     text COLLATE "C" NOT NULL,
+    topic          text COLLATE "C" NOT NULL,
+    key            text COLLATE "C",
+    aggregate_type text COLLATE "C",
+    metadata       json,
+    principal      json,
+    observability  json,
+    payload        bytea NOT NULL
+);
+CREATE INDEX entries_xid ON @schema@.entries (xid, seq);
+-- Never cache it: cuts rely on numbers being drawn in rising order across connections.
+CREATE SEQUENCE @schema@.entries_seq CACHE 1 OWNED BY @schema@.entries.seq;
+
+-- A cut gives consecutive positions to at most 1,000 committed entries, in seq order.
+CREATE TABLE @schema@.cuts (
+    last_position  bigint PRIMARY KEY,
+    first_position bigint NOT NULL,
+    cut_at         timestamptz NOT NULL DEFAULT clock_timestamp(),
+    -- The next three matter on the newest cut, the head. An entry with a seq up to high_water has
+    -- a position, unless its transaction is in open_xids and its seq is above that one's open_after.
+    high_water     bigint NOT NULL,
+    open_xids      xid8[] NOT NULL,
+    open_after     bigint[] NOT NULL,
+    bytes          integer NOT NULL,
+    remaining      integer NOT NULL, -- entries that are not pruned
+    seqs           int8multirange NOT NULL
+);
+CREATE INDEX cuts_seqs ON @schema@.cuts USING gist (seqs);
+INSERT INTO @schema@.cuts VALUES (0, 0, DEFAULT, 0, '{}', '{}', 0, 0, '{}');
+
+-- Updated only when the lease changes hands or a person steps in. Its row lock is the fence.
+CREATE TABLE @schema@.followers (
+    name        text COLLATE "C" PRIMARY KEY,
+    began_after bigint NOT NULL,
+    epoch       bigint NOT NULL DEFAULT 0,
+    owner       text,
+    revision    bigint NOT NULL DEFAULT 0 -- rises with each retry or discard
+);
+
+-- One live row per follower, replaced under a higher step by each write. A row updated in place
+-- would get slower to find for as long as any old snapshot keeps its versions alive.
+CREATE TABLE @schema@.progress (
+    follower    text COLLATE "C" NOT NULL,
+    step        bigint NOT NULL,
+    position    bigint NOT NULL,
+    claimed     bigint NOT NULL,
+    lease_until timestamptz NOT NULL,
+    PRIMARY KEY (follower, step)
+);
+
+-- A key's held entries form a line, by turn. Only the first in line is due or dead.
+CREATE TABLE @schema@.held (
+    position   bigint NOT NULL,
+    seq        bigint NOT NULL,
+    turn       bigint GENERATED ALWAYS AS IDENTITY,
+    due_at     timestamptz,
+    attempts   integer NOT NULL DEFAULT 0,
+    dead       boolean NOT NULL DEFAULT false,
+    follower   text COLLATE "C" NOT NULL,
+    key        text COLLATE "C",
+    last_error text,
+    PRIMARY KEY (position, follower)
+);
+CREATE INDEX held_line ON @schema@.held (follower, key, turn) WHERE key IS NOT NULL;
+CREATE INDEX held_due ON @schema@.held (follower, due_at, position) WHERE due_at IS NOT NULL;
+
+-- The topic's entries after this position are pending, wherever the follower itself stands.
+CREATE TABLE @schema@.waiting_topics (
+    follower text COLLATE "C" NOT NULL,
+    topic    text COLLATE "C" NOT NULL,
+    position bigint NOT NULL,
+    reason   text NOT NULL,
+    since    timestamptz NOT NULL DEFAULT clock_timestamp(),
+    PRIMARY KEY (follower, topic)
+);
+
+-- Entries that a relay finished with although no broker confirmed them.
+CREATE TABLE @schema@.outcomes (
+    follower   text COLLATE "C" NOT NULL,
+    outcome    text NOT NULL CHECK (outcome IN ('discarded', 'dropped', 'journal_only')),
+    positions  int8multirange NOT NULL,
+    decided_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    id         bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY
+);
+CREATE INDEX outcomes_positions ON @schema@.outcomes USING gist (positions);
+
+-- How far retention has gone for each event type.
+CREATE TABLE @schema@.pruned (
+    event_type text COLLATE "C" PRIMARY KEY,
+    through    bigint NOT NULL,
+    entries    bigint NOT NULL
+);
+
+CREATE VIEW @schema@.head AS
+SELECT * FROM @schema@.cuts ORDER BY last_position DESC LIMIT 1;

@@ -1,0 +1,191 @@
+//! sendoff's own connections. Every call has a deadline and is one unnamed statement or one message.
+
+use std::{sync::Arc, time::Duration};
+
+use deadpool_postgres::{ClientWrapper, Manager, Object, Pool, PoolError};
+use sendoff_outbox::{
+    Check, Error,
+    internal::{Probe, describe, ensure, within},
+};
+use tokio_postgres::{
+    Config, NoTls, Row, SimpleQueryMessage,
+    config::Host,
+    types::{ToSql, Type},
+};
+
+use crate::{
+    errors::{from_tokio_postgres, unexpected_answer},
+    schema::Schema,
+};
+
+const URL_FORM: &str = "the PostgreSQL URL must look like postgres://user:password@host:5432/database, \
+                        with any @ / ? or % in the password percent-encoded";
+
+pub(crate) type Params<'a> = [(&'a (dyn ToSql + Sync), Type)];
+
+#[derive(Clone)]
+pub(crate) struct Connections {
+    pub(crate) config: Config,
+    pub(crate) schema: Schema,
+    pub(crate) timeout: Duration,
+    /// The server's name for errors, without credentials.
+    pub(crate) server: String,
+    pool: Pool,
+    reachable: Arc<Probe>,
+}
+
+impl Connections {
+    pub(crate) fn new(
+        url: &str,
+        schema: Schema,
+        size: usize,
+        timeout: Duration,
+    ) -> Result<Self, Error> {
+        let mut config = parse(url)?;
+        if config.get_connect_timeout().is_none() {
+            config.connect_timeout(timeout / 3);
+        }
+        if config.get_application_name().is_none() {
+            config.application_name("sendoff");
+        }
+        config.keepalives_idle(config.get_keepalives_idle().min(Duration::from_secs(60)));
+        let pool = Pool::builder(Manager::new(config.clone(), NoTls)).max_size(size).build();
+        Ok(Self {
+            server: server_name(&config),
+            pool: pool.map_err(|error| Error::backend("PostgreSQL", error))?,
+            reachable: Arc::default(),
+            config,
+            schema,
+            timeout,
+        })
+    }
+
+    pub(crate) async fn query(
+        &self,
+        template: &str,
+        params: &Params<'_>,
+    ) -> Result<Vec<Row>, Error> {
+        self.query_within(self.timeout, template, params).await
+    }
+
+    pub(crate) async fn query_one(
+        &self,
+        template: &str,
+        params: &Params<'_>,
+    ) -> Result<Row, Error> {
+        self.query(template, params).await?.pop().ok_or_else(unexpected_answer)
+    }
+
+    pub(crate) async fn query_within(
+        &self,
+        deadline: Duration,
+        template: &str,
+        params: &Params<'_>,
+    ) -> Result<Vec<Row>, Error> {
+        let sql = self.schema.sql(template);
+        self.call(deadline, |client| async move { client.query_typed(&sql, params).await }).await
+    }
+
+    /// Runs a statement in a READ COMMITTED transaction of its own, sent as one message, so that a
+    /// frozen client cannot keep its locks. Returns its one row of two integers.
+    pub(crate) async fn run_alone(&self, template: &str) -> Result<(u64, Option<u64>), Error> {
+        let sql = self.schema.sql(&format!(
+            "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = 0; {template}"
+        ));
+        let messages =
+            self.call(self.timeout, |client| async move { client.simple_query(&sql).await });
+        let row = messages.await?.into_iter().find_map(|message| match message {
+            SimpleQueryMessage::Row(row) => Some(row),
+            _ => None,
+        });
+        let column = |index| row.as_ref()?.get::<usize>(index)?.parse().ok();
+        Ok((column(0).ok_or_else(unexpected_answer)?, column(1)))
+    }
+
+    async fn call<T, F: Future<Output = Result<T, tokio_postgres::Error>>>(
+        &self,
+        deadline: Duration,
+        call: impl FnOnce(Arc<Object>) -> F,
+    ) -> Result<T, Error> {
+        let attempt = async {
+            let client = Arc::new(self.get().await?);
+            let mut borrowed = Borrowed(Some(client.clone()));
+            let value =
+                call(client).await.map_err(|error| from_tokio_postgres(&self.schema, error))?;
+            drop(borrowed.0.take());
+            Ok(value)
+        };
+        let result = within(deadline, &self.server, attempt).await;
+        match &result {
+            Err(error @ Error::Unreachable { .. }) => {
+                // If one connection has gone silent, so have the idle ones.
+                self.pool.retain(|_, _| false);
+                self.reachable.fail(error);
+            }
+            _ => self.reachable.pass(),
+        }
+        result
+    }
+
+    async fn get(&self) -> Result<Object, Error> {
+        self.pool.get().await.map_err(|error| self.no_connection(error))
+    }
+
+    /// A connection that never goes back to the pool, for work that leaves state on it.
+    pub(crate) async fn detached(&self) -> Result<ClientWrapper, Error> {
+        within(self.timeout, &self.server, self.get()).await.map(Object::take)
+    }
+
+    pub(crate) fn health(&self) -> Check {
+        self.reachable.check("postgres_ready", None)
+    }
+
+    fn no_connection(&self, error: PoolError) -> Error {
+        let PoolError::Backend(error) = error else {
+            return Error::unreachable(&self.server, error);
+        };
+        // Classes 28 and 3D: wrong credentials, and no such database.
+        match error.as_db_error().filter(|error| matches!(&error.code().code()[..2], "28" | "3D")) {
+            Some(refusal) => Error::Config(format!(
+                "{} refused the login: {}; check the URL",
+                self.server,
+                refusal.message()
+            )),
+            None => Error::unreachable(&self.server, error),
+        }
+    }
+}
+
+/// Closes its connection unless the call completed: a dropped or failed one may still be running,
+/// or inside a transaction.
+struct Borrowed(Option<Arc<Object>>);
+
+impl Drop for Borrowed {
+    fn drop(&mut self) {
+        drop(self.0.take().and_then(Arc::into_inner).map(Object::take));
+    }
+}
+
+fn parse(url: &str) -> Result<Config, Error> {
+    let url = url.trim();
+    let config: Config = url.parse().map_err(|error: tokio_postgres::Error| {
+        // In anything but a URL's own options, what the parser quotes may be the password.
+        let options = url.rsplit('@').next().and_then(|end| end.split_once('?'));
+        let cause = options.filter(|_| url.starts_with("postgres")).map(|_| describe(&error));
+        Error::Config(
+            cause.into_iter().fold(URL_FORM.to_owned(), |text, cause| format!("{text} ({cause})")),
+        )
+    })?;
+    let has_stray_at = |host: &Host| matches!(host, Host::Tcp(name) if name.contains('@'));
+    let has_host = config.get_hosts().len() + config.get_hostaddrs().len() > 0;
+    ensure(has_host && !config.get_hosts().iter().any(has_stray_at), URL_FORM)?;
+    Ok(config)
+}
+
+fn server_name(config: &Config) -> String {
+    let port = config.get_ports().first().unwrap_or(&5432);
+    match config.get_hosts().first() {
+        Some(Host::Tcp(host)) => format!("PostgreSQL at {host}:{port}"),
+        _ => "PostgreSQL".to_owned(),
+    }
+}

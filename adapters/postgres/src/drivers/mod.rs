@@ -1,0 +1,5 @@
+//! The transactions of each supported driver.
+
+#[cfg(feature = "sqlx")]
+mod sqlx;
+mod tokio_postgres;

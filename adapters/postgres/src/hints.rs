@@ -1,0 +1,156 @@
+//! Carries wake-ups between processes. `NOTIFY` goes on a connection of our own, because inside the
+//! caller's transaction it would make all writers commit one at a time.
+
+use std::{
+    convert::Infallible,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use futures_util::future::poll_fn;
+use sendoff_outbox::{Backoff, BoxError, Wakeups};
+use tokio::{
+    sync::Notify,
+    time::{sleep, timeout},
+};
+use tokio_postgres::{AsyncMessage, NoTls, types::Type};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::connection::Connections;
+
+/// At most one notification leaves a process in this time.
+const COALESCE: Duration = Duration::from_millis(20);
+const PING_INTERVAL: Duration = Duration::from_secs(15);
+const RECONNECT: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(5));
+
+const EMITTED: char = 'e';
+const COMMITTED: char = 'c';
+const RELEASED: char = 'r';
+
+pub(crate) struct Hints {
+    line: Arc<Line>,
+    _sender: AbortOnDropHandle<Infallible>,
+    listener: OnceLock<AbortOnDropHandle<Infallible>>,
+}
+
+/// A payload is a kind, the sender's mark, and the schema.
+struct Line {
+    connections: Connections,
+    wakeups: Wakeups,
+    mark: String,
+    unsent: Notify,
+    has_committed: AtomicBool,
+}
+
+impl Hints {
+    pub(crate) fn start(connections: Connections) -> Self {
+        let line = Arc::new(Line {
+            connections,
+            wakeups: Wakeups::default(),
+            mark: format!("{:016x}", fastrand::u64(..)),
+            unsent: Notify::new(),
+            has_committed: AtomicBool::new(false),
+        });
+        let sender = AbortOnDropHandle::new(tokio::spawn(line.clone().keep_sending()));
+        Self { line, _sender: sender, listener: OnceLock::new() }
+    }
+
+    /// Starts listening, which only a process with a follower needs to.
+    pub(crate) fn wakeups(&self) -> Wakeups {
+        self.listener.get_or_init(|| {
+            AbortOnDropHandle::new(tokio::spawn(self.line.clone().keep_listening()))
+        });
+        self.line.wakeups.clone()
+    }
+
+    pub(crate) fn emitted(&self) {
+        self.line.wakeups.emitted();
+        self.line.unsent.notify_one();
+    }
+
+    pub(crate) fn committed(&self) {
+        self.line.wakeups.committed();
+        self.line.has_committed.store(true, Ordering::Relaxed);
+        self.line.unsent.notify_one();
+    }
+
+    pub(crate) async fn released(&self) {
+        self.line.wakeups.released();
+        self.line.send(RELEASED).await;
+    }
+}
+
+impl Line {
+    async fn keep_sending(self: Arc<Self>) -> Infallible {
+        loop {
+            self.unsent.notified().await;
+            let committed = self.has_committed.swap(false, Ordering::Relaxed);
+            self.send(if committed { COMMITTED } else { EMITTED }).await;
+            sleep(COALESCE).await;
+        }
+    }
+
+    async fn send(&self, kind: char) {
+        let payload = format!("{kind}{} {}", self.mark, self.connections.schema.name());
+        let notify = "SELECT pg_notify('sendoff', $1)";
+        if let Err(error) = self.connections.query(notify, &[(&payload, Type::TEXT)]).await {
+            tracing::debug!(%error, "a wake-up was lost; followers will poll");
+        }
+    }
+
+    async fn keep_listening(self: Arc<Self>) -> Infallible {
+        let mut failures = 0;
+        loop {
+            let Err(error) = self.listen(&mut failures).await;
+            tracing::debug!(%error, "not listening for wake-ups; followers will poll");
+            failures += 1;
+            sleep(RECONNECT.delay(failures)).await;
+        }
+    }
+
+    async fn listen(&self, failures: &mut u32) -> Result<Infallible, BoxError> {
+        let deadline = self.connections.timeout;
+        let (client, mut connection) =
+            timeout(deadline, self.connections.config.connect(NoTls)).await??;
+        let receive = async {
+            loop {
+                let message = poll_fn(|cx| connection.poll_message(cx)).await.ok_or("closed")??;
+                if let AsyncMessage::Notification(notification) = message {
+                    self.receive(notification.payload());
+                }
+            }
+        };
+        // Repeating it changes nothing, and shows whether the connection has gone silent.
+        let ping = async {
+            loop {
+                timeout(deadline, client.batch_execute("LISTEN sendoff")).await??;
+                if std::mem::take(failures) > 0 {
+                    self.wakeups.committed();
+                }
+                sleep(PING_INTERVAL).await;
+            }
+        };
+        tokio::select! {
+            ended = receive => ended,
+            ended = ping => ended,
+        }
+    }
+
+    fn receive(&self, payload: &str) {
+        let Some((sender, schema)) = payload.split_once(' ') else { return };
+        if schema == self.connections.schema.name() && !sender.ends_with(&self.mark) {
+            match sender.chars().next() {
+                Some(RELEASED) => self.wakeups.released(),
+                Some(COMMITTED) => {
+                    self.wakeups.committed();
+                    // It may stand for later writes too, which have not committed yet.
+                    self.wakeups.emitted();
+                }
+                _ => self.wakeups.emitted(),
+            }
+        }
+    }
+}

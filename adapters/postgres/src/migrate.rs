@@ -1,0 +1,98 @@
+use std::time::Duration;
+
+use sendoff_outbox::{Error, internal::within};
+use tokio_postgres::{Client, IsolationLevel, types::Type};
+
+use crate::{connection::Connections, errors::from_tokio_postgres, schema::Schema};
+
+const DEADLINE: Duration = Duration::from_secs(3600);
+
+struct Migration {
+    /// A library must know at least this many migrations to run on the result.
+    needs_library: i32,
+    sql: &'static str,
+}
+
+const MIGRATIONS: [Migration; 1] = [Migration {
+    needs_library: 1,
+    sql: concat!(
+        include_str!("../migrations/0001/tables.sql"),
+        include_str!("../migrations/0001/append.sql"),
+        include_str!("../migrations/0001/emit.sql"),
+        include_str!("../migrations/0001/cut.sql"),
+        include_str!("../migrations/0001/read.sql"),
+        include_str!("../migrations/0001/lease.sql"),
+        include_str!("../migrations/0001/state.sql"),
+        include_str!("../migrations/0001/held.sql"),
+        include_str!("../migrations/0001/prune.sql"),
+    ),
+}];
+const KNOWN: i32 = MIGRATIONS.len() as i32;
+
+const APPLIED: &str =
+    "SELECT coalesce(max(version), 0), coalesce(max(needs_library), 0) FROM @schema@.migrations";
+
+pub(crate) async fn run(connections: &Connections) -> Result<usize, Error> {
+    let mut client = connections.detached().await?;
+    let schema = &connections.schema;
+    let apply = async {
+        apply(&mut client, schema).await.map_err(|error| from_tokio_postgres(schema, error))
+    };
+    let applied = within(DEADLINE, &connections.server, apply).await?;
+    check(connections).await.map(|()| applied)
+}
+
+async fn apply(client: &mut Client, schema: &Schema) -> Result<usize, tokio_postgres::Error> {
+    let tx =
+        client.build_transaction().isolation_level(IsolationLevel::ReadCommitted).start().await?;
+    // A migrator that freezes loses its turn, and one that waits for its turn is not cut short.
+    tx.batch_execute(
+        "SET LOCAL idle_in_transaction_session_timeout = '30s'; SET LOCAL statement_timeout = 0; \
+         SET LOCAL lock_timeout = 0",
+    )
+    .await?;
+    let name = [(&schema.name() as _, Type::TEXT)];
+    tx.execute_typed("SELECT pg_advisory_xact_lock(hashtext('sendoff'), hashtext($1))", &name)
+        .await?;
+
+    // `IF NOT EXISTS` would need the right to create even when there is nothing to create.
+    let existing = "SELECT EXISTS (SELECT FROM pg_namespace WHERE nspname = $1), \
+                    EXISTS (SELECT FROM pg_tables WHERE schemaname = $1 AND tablename = 'migrations')";
+    let existing = tx.query_typed_one(existing, &name).await?;
+    if !existing.try_get::<_, bool>(0)? {
+        tx.batch_execute(&schema.sql("CREATE SCHEMA @schema@")).await?;
+    }
+    if !existing.try_get::<_, bool>(1)? {
+        let create = "CREATE TABLE @schema@.migrations (version integer PRIMARY KEY, \
+                      needs_library integer NOT NULL, applied_at timestamptz NOT NULL DEFAULT now())";
+        tx.batch_execute(&schema.sql(create)).await?;
+    }
+
+    let current: i32 = tx.query_typed_one(&schema.sql(APPLIED), &[]).await?.try_get(0)?;
+    let mut applied = 0;
+    for (version, Migration { needs_library, sql }) in (1..=KNOWN).zip(&MIGRATIONS) {
+        if version > current {
+            let record =
+                format!("INSERT INTO @schema@.migrations VALUES ({version}, {needs_library})");
+            tx.batch_execute(&schema.sql(&format!("{sql}{record}"))).await?;
+            applied += 1;
+        }
+    }
+    tx.commit().await.map(|()| applied)
+}
+
+pub(crate) async fn check(connections: &Connections) -> Result<(), Error> {
+    let schema = &connections.schema;
+    let row = connections.query_one(APPLIED, &[]).await?;
+    let (version, needs_library): (i32, i32) = (row.get(0), row.get(1));
+    if version < KNOWN {
+        return Err(schema.needs_migration(&format!("outdated, at version {version} of {KNOWN}")));
+    }
+    if needs_library > KNOWN {
+        return Err(Error::Schema(format!(
+            "the schema `{}` is at version {version}, which this sendoff is too old for; upgrade sendoff",
+            schema.name()
+        )));
+    }
+    Ok(())
+}

@@ -1,0 +1,142 @@
+use std::{fmt, sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use sendoff_outbox::{
+    AnyTransaction, BatchWriter, Durable, Entry, Error, Writer,
+    internal::{check_duration, ensure, url_from_env, within},
+};
+
+use crate::{append::Statements, connection::Connections, hints::Hints, migrate, schema::Schema};
+
+/// One outbox's journal, in a schema of its own. Cheap to clone.
+///
+/// Entries are written on your connection, in your transaction. The relay, migrations and wake-ups
+/// use a small pool that this value owns.
+#[derive(Clone)]
+pub struct Postgres(pub(crate) Arc<Shared>);
+
+pub(crate) struct Shared {
+    pub(crate) connections: Connections,
+    pub(crate) statements: Statements,
+    pub(crate) hints: Hints,
+}
+
+/// Builds a [`Postgres`].
+#[must_use]
+pub struct PostgresBuilder {
+    url: String,
+    schema: String,
+    max_connections: usize,
+    timeout: Duration,
+}
+
+impl Postgres {
+    /// Connects with the default settings.
+    pub async fn connect(url: &str) -> Result<Self, Error> {
+        Self::builder(url).connect().await
+    }
+
+    /// Connects to `DATABASE_URL` with the default settings.
+    pub async fn from_env() -> Result<Self, Error> {
+        Self::connect(&url_from_env("DATABASE_URL")?).await
+    }
+
+    /// Starts with a URL, or a connection string of `key=value` pairs.
+    pub fn builder(url: &str) -> PostgresBuilder {
+        PostgresBuilder {
+            url: url.to_owned(),
+            schema: Schema::DEFAULT.to_owned(),
+            max_connections: 8,
+            timeout: Duration::from_secs(15),
+        }
+    }
+
+    /// Creates or updates the schema, and returns how many migrations that took. It is safe to call
+    /// from several processes at once.
+    pub async fn migrate(&self) -> Result<usize, Error> {
+        migrate::run(&self.0.connections).await
+    }
+
+    /// Fails unless the schema suits this library. A relay does this when it is built.
+    pub async fn check_schema(&self) -> Result<(), Error> {
+        migrate::check(&self.0.connections).await
+    }
+}
+
+impl PostgresBuilder {
+    /// The schema that holds this outbox. Default: `sendoff`.
+    pub fn schema(mut self, name: impl Into<String>) -> Self {
+        self.schema = name.into();
+        self
+    }
+
+    /// The most connections in sendoff's own pool. A relay listens on one more. Default: 8.
+    pub fn max_connections(mut self, connections: usize) -> Self {
+        self.max_connections = connections;
+        self
+    }
+
+    /// The deadline of each call that sendoff makes, `emit` included. Default: 15 s.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    /// Checks that the server can be reached and accepts the login.
+    pub async fn connect(self) -> Result<Postgres, Error> {
+        ensure(
+            (1..=1000).contains(&self.max_connections),
+            "`max_connections` must be from 1 to 1,000",
+        )?;
+        check_duration("timeout", self.timeout, Duration::from_millis(10))?;
+        let schema = Schema::new(&self.schema)?;
+        let connections = Connections::new(&self.url, schema, self.max_connections, self.timeout)?;
+        connections.query("SELECT 1", &[]).await?;
+        Ok(Postgres(Arc::new(Shared {
+            statements: Statements::new(&connections.schema),
+            hints: Hints::start(connections.clone()),
+            connections,
+        })))
+    }
+}
+
+impl Durable for Postgres {}
+
+#[async_trait]
+impl Writer for Postgres {
+    async fn write(&self, tx: &mut AnyTransaction<'_>, entry: &Entry) -> Result<(), Error> {
+        self.write_batch(tx, std::slice::from_ref(entry)).await
+    }
+
+    fn is_durable(&self) -> bool {
+        true
+    }
+
+    fn committed(&self) {
+        self.0.hints.committed();
+    }
+}
+
+#[async_trait]
+impl BatchWriter for Postgres {
+    async fn write_batch(
+        &self,
+        tx: &mut AnyTransaction<'_>,
+        entries: &[Entry],
+    ) -> Result<(), Error> {
+        let Shared { connections, hints, .. } = &*self.0;
+        // A large batch gets a second more for each 10,000 entries or 10 MB.
+        let work = entries.iter().map(|entry| 1000 + entry.size() as u64).sum::<u64>();
+        let deadline = connections.timeout + Duration::from_millis(work / 10_000);
+        within(deadline, &connections.server, tx.append(self, entries)).await?;
+        hints.emitted();
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Postgres {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Connections { server, schema, .. } = &self.0.connections;
+        f.debug_struct("Postgres").field("server", server).field("schema", &schema.name()).finish()
+    }
+}

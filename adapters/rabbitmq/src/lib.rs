@@ -1,0 +1,15 @@
+//! RabbitMQ as sendoff's broker: confirmed publishing, and a quorum queue with a dead-letter queue
+//! for each group.
+//!
+//! Applications reach this crate as `sendoff::rabbitmq`.
+
+mod acks;
+mod broker;
+mod consume;
+mod dead_letters;
+mod link;
+mod publish;
+mod sender;
+mod topology;
+
+pub use broker::{RabbitMq, RabbitMqBuilder};

@@ -1,0 +1,127 @@
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use lapin::{
+    Channel, Connection, ConnectionProperties, ErrorKind,
+    uri::{AMQPScheme, AMQPUri},
+};
+use sendoff_outbox::{
+    Error,
+    internal::{Probe, ensure, lock, within},
+};
+
+/// A connection that goes silent is noticed after two of these.
+const HEARTBEAT_SECONDS: u16 = 10;
+
+const URL_FORM: &str = "the RabbitMQ URL must look like amqp://user:password@host:5672/vhost, with any \
+                        @ / ? # or % in the password percent-encoded";
+
+/// One connection, made when it is first needed and again after it fails.
+pub(crate) struct Link {
+    uri: AMQPUri,
+    purpose: &'static str,
+    pub(crate) timeout: Duration,
+    /// The server's name for errors, without credentials.
+    pub(crate) server: String,
+    pub(crate) reachable: Probe,
+    current: Mutex<Option<Arc<Connection>>>,
+    connecting: tokio::sync::Mutex<()>,
+}
+
+impl Link {
+    pub(crate) fn new(url: &str, purpose: &'static str, timeout: Duration) -> Result<Self, Error> {
+        let mut uri: AMQPUri = url.parse().map_err(|_| Error::Config(URL_FORM.to_owned()))?;
+        ensure(
+            uri.scheme == AMQPScheme::AMQP,
+            "this version of sendoff cannot connect to amqps:// URLs",
+        )?;
+        ensure(!uri.vhost.contains('@'), URL_FORM)?;
+        // A URL that ends in a slash names the empty vhost, which nobody means.
+        if uri.vhost.is_empty() {
+            uri.vhost = "/".to_owned();
+        }
+        uri.query.heartbeat.get_or_insert(HEARTBEAT_SECONDS);
+        uri.query
+            .connection_timeout
+            .get_or_insert(timeout.as_millis().try_into().unwrap_or(u64::MAX));
+        Ok(Self {
+            server: format!("RabbitMQ at {}:{}", uri.authority.host, uri.authority.port),
+            uri,
+            purpose,
+            timeout,
+            reachable: Probe::default(),
+            current: Mutex::default(),
+            connecting: tokio::sync::Mutex::default(),
+        })
+    }
+
+    /// Gives calls on this link their deadline, and notes whether the server was there.
+    pub(crate) async fn call<T>(
+        &self,
+        call: impl Future<Output = Result<T, Error>>,
+    ) -> Result<T, Error> {
+        let result = within(self.timeout, &self.server, call).await;
+        match &result {
+            Err(error @ (Error::Unreachable { .. } | Error::Config(_))) => {
+                self.reachable.fail(error);
+                // A blocked connection is alive, and a new one would only be blocked too.
+                lock(&self.current).take_if(|connection| !connection.status().blocked());
+            }
+            _ => self.reachable.pass(),
+        }
+        result
+    }
+
+    /// [`call`](Self::call), for one of the client's own.
+    pub(crate) async fn run<T>(
+        &self,
+        call: impl Future<Output = lapin::Result<T>>,
+    ) -> Result<T, Error> {
+        self.call(async { call.await.map_err(|error| self.error(error)) }).await
+    }
+
+    pub(crate) async fn channel(&self) -> Result<Channel, Error> {
+        self.connection().await?.create_channel().await.map_err(|error| self.error(error))
+    }
+
+    /// Whether a memory or disk alarm keeps the broker from reading this connection.
+    pub(crate) fn is_blocked(&self) -> bool {
+        self.connected().is_some_and(|connection| connection.status().blocked())
+    }
+
+    fn connected(&self) -> Option<Arc<Connection>> {
+        lock(&self.current).clone().filter(|connection| connection.status().connected())
+    }
+
+    async fn connection(&self) -> Result<Arc<Connection>, Error> {
+        let _one_at_a_time = self.connecting.lock().await;
+        if let Some(connection) = self.connected() {
+            return Ok(connection);
+        }
+        let properties = ConnectionProperties::default().with_connection_name(self.purpose.into());
+        let connection = Connection::connect_uri(self.uri.clone(), properties).await;
+        let connection = Arc::new(connection.map_err(|error| match error.kind() {
+            // ACCESS_REFUSED and NOT_ALLOWED.
+            ErrorKind::ProtocolError(refusal) if matches!(refusal.get_id(), 403 | 530) => {
+                Error::Config(format!(
+                    "{} refused the login: {}; check the URL's user, password and vhost",
+                    self.server,
+                    refusal.get_message(),
+                ))
+            }
+            _ => Error::unreachable(&self.server, error),
+        })?);
+        *lock(&self.current) = Some(connection.clone());
+        Ok(connection)
+    }
+
+    pub(crate) fn error(&self, error: lapin::Error) -> Error {
+        if error.is_amqp_soft_error() {
+            Error::backend(&self.server, error)
+        } else {
+            Error::unreachable(&self.server, error)
+        }
+    }
+}

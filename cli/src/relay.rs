@@ -1,0 +1,115 @@
+use std::time::Duration;
+
+use clap::{Args, ValueEnum};
+use sendoff::{BoxError, Relay, RelayBuilder, Start, rabbitmq::RabbitMq};
+
+use crate::database::{Database, required};
+
+#[derive(Args)]
+pub(crate) struct RelayArgs {
+    /// The RabbitMQ broker
+    #[arg(long, env = "AMQP_URL", hide_env_values = true, value_name = "URL")]
+    amqp_url: Option<String>,
+
+    /// The topic exchange to publish to
+    #[arg(long, env = "SENDOFF_EXCHANGE", default_value = "sendoff", value_name = "NAME")]
+    exchange: String,
+
+    /// Replicas share a name; a relay of another name publishes every entry too [default: default]
+    #[arg(long)]
+    name: Option<String>,
+
+    /// Where a relay of a new name begins; the first relay needs none
+    #[arg(long, value_name = "WHERE")]
+    start_at: Option<StartAt>,
+
+    /// The most entries in one read, and unconfirmed at once [default: 1000]
+    #[arg(long, value_name = "N")]
+    batch_size: Option<usize>,
+
+    /// How often an entry may fail by its own fault before it is dead [default: 5]
+    #[arg(long, value_name = "N")]
+    max_attempts: Option<u32>,
+
+    /// How long a crashed relay keeps the others standing by [default: 10s]
+    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    lease: Option<Duration>,
+
+    /// The pause between polls when idle [default: 200ms]
+    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    poll_interval: Option<Duration>,
+
+    /// How long published entries are kept, or `forever` [default: 72h]
+    #[arg(long, value_name = "DURATION", value_parser = retention)]
+    retention: Option<Retention>,
+
+    /// Never publish this topic; may be repeated
+    #[arg(long, value_name = "TOPIC")]
+    journal_only: Vec<String>,
+
+    /// Drop this topic's entries while no queue is bound to it; may be repeated
+    #[arg(long, value_name = "TOPIC")]
+    drop_unroutable: Vec<String>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum StartAt {
+    Beginning,
+    Now,
+}
+
+#[derive(Clone, Copy)]
+struct Retention(Option<Duration>);
+
+fn retention(text: &str) -> Result<Retention, humantime::DurationError> {
+    (text != "forever").then(|| humantime::parse_duration(text)).transpose().map(Retention)
+}
+
+pub(crate) async fn run(database: &Database, args: RelayArgs) -> Result<(), BoxError> {
+    let amqp_url = required(&args.amqp_url, "--amqp-url", "AMQP_URL")?;
+    let store = database.connect().await?;
+    store.check_schema().await?;
+    let broker = RabbitMq::builder(amqp_url).exchange(&args.exchange).connect_or_wait().await?;
+    let relay = args.configure(Relay::builder(&store, &broker)).build().await?;
+    let stop = stop_signal()?;
+    tracing::info!(schema = database.schema, "relaying");
+    Ok(relay.run_until(stop).await?)
+}
+
+impl RelayArgs {
+    /// A flag that is absent leaves the library's default in place.
+    fn configure(self, mut relay: RelayBuilder) -> RelayBuilder {
+        let start = self.start_at.map(|start| match start {
+            StartAt::Beginning => Start::Beginning,
+            StartAt::Now => Start::Now,
+        });
+        relay = start.into_iter().fold(relay, RelayBuilder::start_at);
+        relay = self.name.into_iter().fold(relay, RelayBuilder::name);
+        relay = self.batch_size.into_iter().fold(relay, RelayBuilder::batch_size);
+        relay = self.max_attempts.into_iter().fold(relay, RelayBuilder::max_attempts);
+        relay = self.lease.into_iter().fold(relay, RelayBuilder::lease);
+        relay = self.poll_interval.into_iter().fold(relay, RelayBuilder::poll_interval);
+        relay = self.retention.into_iter().fold(relay, |relay, kept| relay.retention(kept.0));
+        relay = self.journal_only.into_iter().fold(relay, RelayBuilder::journal_only);
+        self.drop_unroutable.into_iter().fold(relay, RelayBuilder::drop_unroutable)
+    }
+}
+
+#[cfg(unix)]
+fn stop_signal() -> std::io::Result<impl Future> {
+    use tokio::signal::unix::{SignalKind, signal};
+
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
+}
+
+#[cfg(not(unix))]
+fn stop_signal() -> std::io::Result<impl Future> {
+    Ok(tokio::signal::ctrl_c())
+}

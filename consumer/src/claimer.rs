@@ -1,0 +1,55 @@
+use std::time::Duration;
+
+use async_trait::async_trait;
+use sendoff_outbox::{Check, Error};
+
+/// Remembers which entries a group has handled, and who is handling one now.
+#[async_trait]
+pub trait Claimer: Send + Sync + 'static {
+    /// Takes a lease on the entry. Repeating it with the same ticket acquires it again.
+    ///
+    /// A lease that lapsed without a commit or release counts as abandoned. When more than
+    /// `tolerated` were, no lease is taken and the answer is [`Claim::Abandoned`].
+    async fn claim(&self, ticket: &Ticket, lease: Duration, tolerated: u32)
+    -> Result<Claim, Error>;
+
+    /// Extends the lease. Returns `false` if the ticket no longer holds it.
+    async fn renew(&self, ticket: &Ticket, lease: Duration) -> Result<bool, Error>;
+
+    /// Marks the entry done for `remember`. Returns `false` if the ticket no longer holds the lease.
+    async fn commit(&self, ticket: &Ticket, remember: Duration) -> Result<bool, Error>;
+
+    /// Forgets the entry, abandoned leases included. Returns `false` if the ticket no longer holds
+    /// the lease.
+    async fn release(&self, ticket: &Ticket) -> Result<bool, Error>;
+
+    /// Whether claims are shared between processes and outlive them.
+    fn is_durable(&self) -> bool;
+
+    /// The state of the connection, without I/O.
+    fn health(&self) -> Option<Check> {
+        None
+    }
+}
+
+/// One delivery's bid for an entry.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Ticket {
+    /// The group and the entry's id, joined by a `#`, which neither can hold.
+    pub key: String,
+    /// Unique to this delivery.
+    pub owner: String,
+}
+
+/// The answer to a claim.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Claim {
+    /// The ticket holds the lease.
+    Acquired,
+    /// The group has already handled the entry.
+    Done,
+    /// Another ticket holds a live lease.
+    Busy,
+    /// This many leases were abandoned, so handling the entry may be what kills its process.
+    Abandoned(u32),
+}

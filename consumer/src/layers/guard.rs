@@ -1,0 +1,71 @@
+use std::{
+    any::Any,
+    panic::{AssertUnwindSafe, catch_unwind},
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use futures_util::{FutureExt, future::BoxFuture};
+use sendoff_outbox::{BoxError, Entry};
+use tower::{Layer, Service};
+
+/// Turns a panic, and a call that takes too long, into an ordinary error.
+#[derive(Clone, Copy, Debug)]
+pub struct GuardLayer {
+    timeout: Duration,
+}
+
+impl GuardLayer {
+    /// Cancels a call after `timeout`. Waiting for the service to be ready does not count.
+    pub fn new(timeout: Duration) -> Self {
+        Self { timeout }
+    }
+}
+
+impl<S> Layer<S> for GuardLayer {
+    type Service = Guarded<S>;
+
+    fn layer(&self, inner: S) -> Guarded<S> {
+        Guarded { inner, timeout: self.timeout }
+    }
+}
+
+/// The service of [`GuardLayer`].
+#[derive(Clone, Debug)]
+pub struct Guarded<S> {
+    inner: S,
+    timeout: Duration,
+}
+
+impl<S> Service<Entry> for Guarded<S>
+where
+    S: Service<Entry, Error: Into<BoxError>, Future: Send + 'static>,
+{
+    type Response = S::Response;
+    type Error = BoxError;
+    type Future = BoxFuture<'static, Result<S::Response, BoxError>>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        catch_unwind(AssertUnwindSafe(|| self.inner.poll_ready(cx)))
+            .map_err(panicked)?
+            .map_err(Into::into)
+    }
+
+    fn call(&mut self, entry: Entry) -> Self::Future {
+        let timeout = self.timeout;
+        let call = catch_unwind(AssertUnwindSafe(|| self.inner.call(entry))).map_err(panicked);
+        Box::pin(async move {
+            let call = AssertUnwindSafe(call?).catch_unwind();
+            match tokio::time::timeout(timeout, call).await {
+                Ok(result) => result.map_err(panicked)?.map_err(Into::into),
+                Err(_) => Err(format!("the handler did not finish in {timeout:?}").into()),
+            }
+        })
+    }
+}
+
+fn panicked(panic: Box<dyn Any + Send>) -> BoxError {
+    let message = panic.downcast_ref::<String>().map(String::as_str);
+    let message = message.or_else(|| panic.downcast_ref::<&str>().copied());
+    format!("the handler panicked: {}", message.unwrap_or("no message")).into()
+}

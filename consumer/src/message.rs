@@ -1,0 +1,22 @@
+use sendoff_outbox::{Entry, Event};
+use serde::Serialize;
+
+/// What a handler receives.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Message<E> {
+    /// The decoded payload.
+    pub event: E,
+    /// Its id, metadata, principal and times.
+    pub entry: Entry,
+}
+
+impl<E: Event + Serialize> Message<E> {
+    /// A message for calling a handler directly.
+    ///
+    /// # Panics
+    /// If the event could not be emitted.
+    pub fn for_test(event: E) -> Self {
+        Self { entry: Entry::builder(&event).build().expect("the event must be valid"), event }
+    }
+}

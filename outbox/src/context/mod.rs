@@ -1,0 +1,18 @@
+//! What an entry takes from its surroundings, and gives back around its handler.
+
+mod ids;
+mod observability;
+mod principal;
+mod span;
+
+pub use observability::Observability;
+pub use principal::Principal;
+pub use span::{Operation, messaging_span};
+
+pub(crate) fn scope_both<F: Future>(
+    principal: Principal,
+    observability: Observability,
+    future: F,
+) -> impl Future<Output = F::Output> {
+    principal.scope(observability.scope(future))
+}

@@ -1,0 +1,62 @@
+use std::{any::Any, marker::PhantomData};
+
+use futures_util::future::BoxFuture;
+
+use crate::{Entry, Error};
+
+/// A driver's open transaction, in which entries can be added to a `Store`.
+///
+/// Pools and bare connections do not implement it, so an entry cannot commit apart from its data.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a transaction",
+    label = "an entry must commit together with your data",
+    note = "begin a transaction and pass `&mut tx`; for sqlx, turn on sendoff's `sqlx` feature"
+)]
+pub trait Transaction<Store>: Send {
+    /// Adds all the entries, in order, or none.
+    fn append(
+        &mut self,
+        store: &Store,
+        entries: &[Entry],
+    ) -> impl Future<Output = Result<(), Error>> + Send;
+}
+
+/// A transaction that [`Outbox::commit`](crate::Outbox::commit) can end.
+pub trait Commit<Store>: Transaction<Store> {
+    /// Commits with the driver's own call.
+    fn commit(self) -> impl Future<Output = Result<(), Error>> + Send;
+}
+
+/// The caller's transaction with its driver erased, as emitters and writers receive it.
+pub struct AnyTransaction<'a>(Box<dyn Erased + 'a>);
+
+impl<'a> AnyTransaction<'a> {
+    /// Erases the driver.
+    pub fn new<S: Any + Sync>(tx: &'a mut impl Transaction<S>) -> Self {
+        Self(Box::new(Typed(tx, PhantomData)))
+    }
+
+    /// Adds the entries to `store`, or fails if the transaction is one of another kind of store.
+    pub async fn append(
+        &mut self,
+        store: &(dyn Any + Sync + Send),
+        entries: &[Entry],
+    ) -> Result<(), Error> {
+        self.0.append(store, entries)?.await
+    }
+}
+
+type Appending<'a> = Result<BoxFuture<'a, Result<(), Error>>, Error>;
+
+trait Erased: Send {
+    fn append<'a>(&'a mut self, store: &'a dyn Any, entries: &'a [Entry]) -> Appending<'a>;
+}
+
+struct Typed<'a, T, S>(&'a mut T, PhantomData<fn(&S)>);
+
+impl<T: Transaction<S>, S: Any + Sync> Erased for Typed<'_, T, S> {
+    fn append<'a>(&'a mut self, store: &'a dyn Any, entries: &'a [Entry]) -> Appending<'a> {
+        let foreign = || Error::ForeignTransaction(std::any::type_name::<T>());
+        Ok(Box::pin(self.0.append(store.downcast_ref().ok_or_else(foreign)?, entries)))
+    }
+}

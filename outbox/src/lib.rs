@@ -1,0 +1,51 @@
+//! The driver-free core of sendoff: entries and their envelope, the ambient context, emitters,
+//! and the follower that reads the journal.
+//!
+//! Applications depend on the `sendoff` crate, which re-exports what they need from here.
+
+mod backoff;
+#[cfg(feature = "conformance")]
+pub mod conformance;
+mod context;
+mod durability;
+mod emit;
+mod entry;
+mod error;
+mod event;
+mod health;
+mod journal;
+mod json;
+mod metrics;
+mod publisher;
+mod settings;
+mod sync;
+mod text;
+
+pub use backoff::Backoff;
+pub use context::{Observability, Principal};
+pub use durability::{DurabilityMode, Durable};
+pub use emit::{
+    AnyTransaction, BatchWriter, Commit, DirectEmitter, Emitter, FailurePolicy, IntoEmitter,
+    NoopWriter, Outbox, OutboxBuilder, Token, Transaction, Writer, WriterEmitter,
+};
+pub use entry::{Entry, EntryBuilder, EntryError, StoredEntry, limits};
+pub use error::{BoxError, Error};
+pub use event::Event;
+pub use health::{Check, Condition, Health};
+pub use journal::{
+    Batch, Head, Journal, Lease, Position, ReadLimit, Record, Start, Unreadable, Wakeups,
+};
+pub use metrics::{Measurement, Metrics, PollPhase, RelayOutcome};
+pub use publisher::{DiscardPublisher, PublishError, Publisher};
+
+/// What sendoff's own crates share. Not part of the public API.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::context::{Operation, messaging_span};
+    pub use crate::error::within;
+    pub use crate::health::{Probe, Running};
+    pub use crate::journal::{Follower, FollowerSettings, Polled, Tenure};
+    pub use crate::settings::{check_duration, check_setting_name, ensure, url_from_env};
+    pub use crate::sync::lock;
+    pub use crate::text::{describe, printable};
+}

@@ -1,0 +1,300 @@
+//! Drives the window for one spell of holding the lease. Reading, publishing and saving overlap.
+
+use std::{collections::VecDeque, time::Duration};
+
+use futures_util::{FutureExt, future::BoxFuture};
+use sendoff_outbox::{
+    Backoff, Batch, Entry, Error, Lease, Measurement, PollPhase, Position, PublishError, ReadLimit,
+    internal::{Polled, Tenure, lock},
+};
+use tokio::{
+    task::JoinSet,
+    time::{Instant, sleep_until, timeout_at},
+};
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    Due, DueCursor, Progress,
+    publish::publish,
+    relay::Shared,
+    tally::Tally,
+    window::{Strand, TopicRead, Window},
+};
+
+const CONCURRENT_PUBLISHES: usize = 4;
+/// Changes gather for this long, so that reading and confirming a batch is one write.
+const SAVE_DELAY: Duration = Duration::from_millis(10);
+/// How soon a person's retry or discard is noticed.
+const DUE_INTERVAL: Duration = Duration::from_secs(1);
+/// How long a full window may keep the journal waiting before crowding keys are held.
+const CROWDING_PATIENCE: Duration = Duration::from_millis(100);
+/// While a waiting topic reads this close behind, the relay's own pass stands still: the topic
+/// could never catch up with a position that moves during each of its reads.
+const CLOSING_IN: Position = 10_000;
+const OUTAGE: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
+
+pub(crate) async fn run(
+    relay: &Shared,
+    tenure: Tenure,
+    stop: &CancellationToken,
+) -> Result<(), Error> {
+    let Tenure { lease, mut batches } = tenure;
+    let mut session = Session::resume(relay, &lease).await?;
+    let mut closing_in = false;
+    while !stop.is_cancelled() {
+        session.start_publishes();
+        session.start_store_call(true);
+        if session.topic_read.is_none() {
+            let read = session.window.next_topic_read();
+            closing_in = read.as_ref().is_some_and(|read| read.until - read.after <= CLOSING_IN);
+            session.topic_read = read.map(|read| session.read_topic(read));
+        }
+        let admits = session.window.has_room() && !closing_in;
+        if admits || batches.is_empty() {
+            session.last_unhindered = Instant::now();
+        }
+        tokio::select! {
+            () = stop.cancelled() => {}
+            Some(Polled { batch, began }) = batches.recv(), if admits => {
+                session.polls.push_back((batch.through, began));
+                session.window.admit(batch);
+            }
+            result = session.next_event() => result?,
+        }
+    }
+    drop(batches);
+    session.wind_down().await
+}
+
+struct Published {
+    strands: Vec<Strand>,
+    entries: Vec<Entry>,
+    results: Vec<Result<(), PublishError>>,
+}
+
+enum StoreAnswer {
+    Saved { progress: Box<Progress>, emptied_keys: Vec<String> },
+    Due(Due),
+}
+
+type Call<'a, T> = BoxFuture<'a, Result<T, Error>>;
+
+struct Session<'a> {
+    relay: &'a Shared,
+    lease: &'a Lease,
+    window: Window,
+    publishes: JoinSet<Published>,
+    /// One at a time, so that no save commits behind the cursor of a search for due entries.
+    store_call: Option<Call<'a, StoreAnswer>>,
+    topic_read: Option<Call<'a, (TopicRead, Batch)>>,
+    due_cursor: DueCursor,
+    due_at: Instant,
+    save_at: Option<Instant>,
+    paused_until: Option<Instant>,
+    last_unhindered: Instant,
+    /// The end of each batch that is not saved yet, and when its poll began.
+    polls: VecDeque<(Position, Instant)>,
+}
+
+impl<'a> Session<'a> {
+    async fn resume(relay: &'a Shared, lease: &'a Lease) -> Result<Self, Error> {
+        let resumed =
+            relay.store.resume(lease).await.inspect_err(|error| relay.saves.fail(error))?;
+        if lease.reclaimed > 0 {
+            relay.metrics.record(Measurement::Reclaimed { count: lease.reclaimed });
+        }
+        let tally = Tally::new(relay.metrics.clone());
+        let window = Window::new(relay.policy.clone(), lease.position, resumed, tally);
+        *lock(&relay.obstacle) = window.obstacle();
+        Ok(Self {
+            relay,
+            lease,
+            window,
+            publishes: JoinSet::new(),
+            store_call: None,
+            topic_read: None,
+            due_cursor: DueCursor::default(),
+            due_at: Instant::now(),
+            save_at: None,
+            paused_until: None,
+            last_unhindered: Instant::now(),
+            polls: VecDeque::new(),
+        })
+    }
+
+    /// Publishes what was read, unless the broker is down or time runs short, and saves.
+    async fn wind_down(mut self) -> Result<(), Error> {
+        let deadline = Instant::now() + self.relay.policy.shutdown_timeout.mul_f64(0.75);
+        self.topic_read = None;
+        self.window.hold_crowding_keys();
+        while !self.window.is_empty() && self.paused_until.is_none() && Instant::now() < deadline {
+            self.start_publishes();
+            self.start_store_call(false);
+            timeout_at(deadline, self.next_event()).await.unwrap_or(Ok(()))?;
+        }
+        if let Some(call) = self.store_call.take() {
+            self.answered(call.await?);
+        }
+        if self.window.has_unsaved() {
+            self.save().await?;
+        }
+        Ok(())
+    }
+
+    /// Waits for the next call to end or timer to fire, and tells the window. Cancel-safe.
+    async fn next_event(&mut self) -> Result<(), Error> {
+        let wake_at = self.next_timer();
+        tokio::select! {
+            Some(joined) = self.publishes.join_next() => {
+                self.published(joined.map_err(|panic| Error::backend("the publisher", panic))?);
+            }
+            answer = finish(&mut self.store_call) => self.answered(answer?),
+            answer = finish(&mut self.topic_read) => {
+                let (read, batch) = answer?;
+                self.window.admit_topic(&read, batch);
+            }
+            () = sleep_until(wake_at) => {}
+        }
+        Ok(())
+    }
+
+    fn next_timer(&self) -> Instant {
+        let idle = self.store_call.is_none();
+        let due_at = Some(self.due_at).filter(|_| idle && self.window.room_for_held().is_some());
+        [self.save_at.filter(|_| idle), due_at, self.paused_until, self.window.next_probe()]
+            .into_iter()
+            .flatten()
+            .fold(Instant::now() + DUE_INTERVAL, Instant::min)
+    }
+
+    fn start_publishes(&mut self) {
+        self.paused_until.take_if(|until| *until <= Instant::now());
+        let limit = self.relay.policy.batch_size.div_ceil(CONCURRENT_PUBLISHES);
+        while self.paused_until.is_none() && self.publishes.len() < CONCURRENT_PUBLISHES {
+            let (strands, entries) = self.window.start_batch(limit);
+            if entries.is_empty() {
+                break;
+            }
+            let (publisher, metrics) = (self.relay.publisher.clone(), self.relay.metrics.clone());
+            self.publishes.spawn(async move {
+                let results = publish(&*publisher, &entries, &metrics).await;
+                Published { strands, entries, results }
+            });
+        }
+    }
+
+    fn published(&mut self, Published { strands, entries, results }: Published) {
+        let outage = results.iter().find_map(|result| match result {
+            Err(PublishError::Unavailable(cause)) => Some(cause.clone()),
+            _ => None,
+        });
+        self.window.finish_batch(strands.into_iter().zip(&entries).zip(results));
+        let publishes = &self.relay.publishes;
+        match outage {
+            Some(cause) if self.paused_until.is_none() => {
+                tracing::warn!(cause, "the broker is unavailable; entries wait");
+                publishes.fail(cause);
+                self.paused_until = Some(Instant::now() + OUTAGE.delay(publishes.failures()));
+            }
+            Some(_) => {}
+            None => {
+                publishes.pass();
+                if self.last_unhindered.elapsed() > CROWDING_PATIENCE {
+                    self.last_unhindered = Instant::now();
+                    self.window.hold_crowding_keys();
+                }
+            }
+        }
+    }
+
+    fn start_store_call(&mut self, takes_more: bool) {
+        let now = Instant::now();
+        if self.save_at.is_none() && self.window.has_unsaved() {
+            self.save_at = Some(now + SAVE_DELAY);
+        }
+        if !takes_more {
+            self.due_at = now + DUE_INTERVAL;
+        }
+        if self.store_call.is_some() {
+            return;
+        }
+        // A search that is overdue goes first, or slow saves would follow each other for ever.
+        let room = self.window.room_for_held().filter(|_| self.due_at <= now);
+        if let Some(limit) = room {
+            let (relay, cursor, skip) = (self.relay, self.due_cursor, self.window.checked_out());
+            let search = async move {
+                let due = relay.store.due(&relay.name, cursor, &skip, limit).await;
+                relay.saves.observe(due).map(StoreAnswer::Due)
+            };
+            self.store_call = Some(search.boxed());
+        } else if self.save_at.take_if(|at| *at <= now).is_some() {
+            self.store_call = Some(self.save());
+        }
+    }
+
+    fn save(&mut self) -> Call<'a, StoreAnswer> {
+        let (relay, lease, (progress, tally)) = (self.relay, self.lease, self.window.begin_save());
+        let save = async move {
+            let began = Instant::now();
+            let emptied_keys = relay.saves.observe(relay.store.save(lease, &progress).await)?;
+            let duration = began.elapsed();
+            relay
+                .metrics
+                .record(Measurement::PollDuration { phase: PollPhase::WriteBack, duration });
+            tally.saved();
+            Ok(StoreAnswer::Saved { progress: Box::new(progress), emptied_keys })
+        };
+        save.boxed()
+    }
+
+    fn read_topic(&self, read: TopicRead) -> Call<'a, (TopicRead, Batch)> {
+        let relay = self.relay;
+        let limit = ReadLimit { entries: read.entries, ..relay.policy.read_limit() };
+        let call = async move {
+            let batch =
+                relay.store.read_topic(&relay.name, &read.topic, read.after, read.until, limit);
+            let batch = relay.saves.observe(batch.await)?;
+            Ok((read, batch))
+        };
+        call.boxed()
+    }
+
+    fn answered(&mut self, answer: StoreAnswer) {
+        let now = Instant::now();
+        match answer {
+            StoreAnswer::Due(Due { entries, cursor, next_in }) => {
+                self.window.admit_held(entries);
+                self.due_cursor = cursor;
+                // The floor leaves room for a save between two searches.
+                self.due_at = now
+                    + next_in.unwrap_or(DUE_INTERVAL).clamp(Duration::from_millis(1), DUE_INTERVAL);
+            }
+            StoreAnswer::Saved { progress, emptied_keys } => {
+                self.window.finish_save(&progress, &emptied_keys);
+                if progress.holds.len() + progress.failures.len() + progress.releases.len() > 0 {
+                    self.due_at = now;
+                }
+                if progress.failures.iter().any(|failure| failure.retry_in.is_none()) {
+                    self.relay.dead_changed.notify_one();
+                }
+                *lock(&self.relay.obstacle) = self.window.obstacle();
+                while let Some((_, began)) =
+                    self.polls.pop_front_if(|(end, _)| *end <= progress.position)
+                {
+                    let duration = now - began;
+                    self.relay
+                        .metrics
+                        .record(Measurement::PollDuration { phase: PollPhase::Total, duration });
+                }
+            }
+        }
+    }
+}
+
+/// The result of the call in `slot`, which it then empties. Never ready while `slot` is empty.
+async fn finish<T>(slot: &mut Option<BoxFuture<'_, T>>) -> T {
+    let Some(call) = slot else { return std::future::pending().await };
+    let result = call.await;
+    *slot = None;
+    result
+}

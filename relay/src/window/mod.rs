@@ -1,0 +1,357 @@
+//! The relay's state machine. It decides what to read, publish and save, and does no I/O.
+//!
+//! One rule keeps a key in order: its entries in memory are either all fresh from the journal or
+//! all held, and once one of them is held, later ones join the held table behind it.
+
+mod lane;
+mod strands;
+mod topics;
+
+use std::{
+    collections::{HashMap, HashSet},
+    mem,
+    sync::Arc,
+    time::Duration,
+};
+
+use sendoff_outbox::{
+    Batch, Entry, Position, PublishError, ReadLimit, Record, RelayOutcome, internal::printable,
+};
+use tokio::time::Instant;
+
+pub(crate) use strands::Strand;
+pub(crate) use topics::TopicRead;
+
+use self::{
+    lane::Lane,
+    strands::{Origin, Slot, Strands},
+    topics::Topics,
+};
+use crate::{Failure, Held, Hold, Outcome, Progress, Resumed, builder::Policy, tally::Tally};
+
+const MIN_SPAN: usize = 8192;
+const FRESH_BYTES: usize = 32 << 20;
+const HELD_BYTES: usize = 16 << 20;
+/// Past this, reading pauses until entries are retried or discarded, so memory stays bounded.
+const MAX_HELD_KEYS: usize = 250_000;
+
+pub(crate) struct Window {
+    policy: Arc<Policy>,
+    lane: Lane,
+    topics: Topics,
+    strands: Strands,
+    held_keys: HashSet<Box<str>>,
+    /// Held entries that are in memory or have unsaved changes, so the store's row is stale.
+    checked_out: HashSet<Position>,
+    handled_ahead: HashSet<Position>,
+    /// `position` and `claimed` are those of the last save; the lists are yet to be saved.
+    unsaved: Progress,
+    tally: Tally,
+}
+
+impl Window {
+    pub(crate) fn new(
+        policy: Arc<Policy>,
+        position: Position,
+        resumed: Resumed,
+        tally: Tally,
+    ) -> Self {
+        Self {
+            lane: Lane::at(position),
+            topics: Topics::new(resumed.waiting_topics, policy.batch_size),
+            strands: Strands::default(),
+            held_keys: resumed.held_keys.into_iter().map(Box::from).collect(),
+            checked_out: HashSet::new(),
+            handled_ahead: resumed.handled_ahead.into_iter().collect(),
+            unsaved: Progress { position, claimed: position, ..Progress::default() },
+            tally,
+            policy,
+        }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.strands.is_empty()
+    }
+
+    pub(crate) fn has_room(&self) -> bool {
+        let span = MIN_SPAN.max(4 * self.policy.batch_size);
+        self.lane.span() < span
+            && self.unsaved.holds.len() + self.unsaved.outcomes.len() < span
+            && self.strands.loads.fresh.bytes < FRESH_BYTES
+            && self.held_keys.len() < MAX_HELD_KEYS
+    }
+
+    /// Takes the next stretch of the journal.
+    pub(crate) fn admit(&mut self, batch: Batch) {
+        for record in batch.records {
+            let handled =
+                !self.handled_ahead.is_empty() && self.handled_ahead.remove(&record.position);
+            if !handled && !self.topics.is_behind(record.topic()) {
+                self.enqueue(record, Origin::Journal);
+            }
+        }
+        self.lane.read = batch.through;
+    }
+
+    pub(crate) fn next_topic_read(&mut self) -> Option<TopicRead> {
+        let has_room = self.strands.loads.fresh.bytes < 2 * FRESH_BYTES
+            && self.held_keys.len() < MAX_HELD_KEYS;
+        has_room.then(|| self.topics.next_read(self.lane.read))?
+    }
+
+    /// Takes the next stretch of a waiting topic.
+    pub(crate) fn admit_topic(&mut self, read: &TopicRead, batch: Batch) {
+        if !self.topics.wants(read)
+            || !batch.records.is_empty() && self.topics.pass(&read.topic).is_err()
+        {
+            return;
+        }
+        for record in batch.records {
+            self.enqueue(record, Origin::Topic);
+        }
+        if let Some(lane) = self.topics.lane(&read.topic) {
+            lane.read = batch.through;
+        }
+    }
+
+    /// How many held entries there is room for.
+    pub(crate) fn room_for_held(&self) -> Option<ReadLimit> {
+        let (load, entries) = (self.strands.loads.held, self.policy.batch_size);
+        (load.entries < entries && load.bytes < HELD_BYTES)
+            .then_some(ReadLimit { entries, bytes: HELD_BYTES / 2 })
+    }
+
+    pub(crate) fn checked_out(&self) -> Vec<Position> {
+        self.checked_out.iter().copied().collect()
+    }
+
+    pub(crate) fn admit_held(&mut self, entries: Vec<Held>) {
+        for Held { record, attempts } in entries {
+            if self.checked_out.insert(record.position) {
+                self.strands.push(Slot { record, origin: Origin::Held { attempts } });
+            }
+        }
+    }
+
+    fn enqueue(&mut self, record: Record, origin: Origin) {
+        if self.policy.journal_only.contains(record.topic()) {
+            self.topics.confirmed(record.topic());
+            self.unsaved.outcomes.push((record.position, Outcome::JournalOnly));
+        } else if record.key().is_some_and(|key| self.held_keys.contains(key)) {
+            self.hold(&record);
+        } else {
+            if let Some(lane) = self.lane_of(origin, &record) {
+                lane.open(record.position);
+            }
+            self.strands.push(Slot { record, origin });
+        }
+    }
+
+    /// Up to `limit` entries that may be published now, each of another strand.
+    pub(crate) fn start_batch(&mut self, limit: usize) -> (Vec<Strand>, Vec<Entry>) {
+        let (mut strands, mut entries) = (Vec::new(), Vec::new());
+        while entries.len() < limit
+            && let Some((strand, slot)) = self.strands.start_next()
+        {
+            let gate = match slot.origin {
+                Origin::Held { .. } => self.topics.pass(slot.record.topic()),
+                Origin::Journal | Origin::Topic => Ok(()),
+            };
+            match (slot.record.entry.clone(), gate) {
+                (Err(row), _) => self.fail(&strand, &row.error, Setback::Fatal),
+                (_, Err((wait, reason))) => self.fail(&strand, &reason, Setback::Postponed(wait)),
+                (Ok(entry), Ok(())) => {
+                    strands.push(strand);
+                    entries.push(entry);
+                }
+            }
+        }
+        (strands, entries)
+    }
+
+    /// Takes the publisher's results for a batch.
+    pub(crate) fn finish_batch<'a>(
+        &mut self,
+        results: impl Iterator<Item = ((Strand, &'a Entry), Result<(), PublishError>)>,
+    ) {
+        let mut refused = HashMap::new();
+        for ((strand, entry), result) in results {
+            let topic = entry.topic();
+            match result {
+                Ok(()) => self.succeed(&strand, RelayOutcome::Published),
+                Err(PublishError::Unroutable) if self.policy.droppable.contains(topic) => {
+                    self.succeed(&strand, RelayOutcome::Dropped);
+                }
+                Err(error @ (PublishError::Unroutable | PublishError::Refused(_))) => {
+                    self.strands.put_back(strand);
+                    refused.entry(topic).or_insert_with(|| printable(&error.to_string()));
+                }
+                Err(PublishError::Invalid(error)) => self.fail(&strand, &error, Setback::Attempt),
+                Err(_) => self.strands.put_back(strand),
+            }
+        }
+        if !refused.is_empty() {
+            self.make_wait(refused);
+        }
+    }
+
+    fn succeed(&mut self, strand: &Strand, outcome: RelayOutcome) {
+        let Some(slot) = self.strands.finish(strand) else { return };
+        self.tally.count(outcome);
+        if outcome == RelayOutcome::Dropped {
+            self.unsaved.outcomes.push((slot.record.position, Outcome::Dropped));
+        }
+        // One from the relay's own pass left before its topic began to wait, and proves nothing.
+        if !matches!(slot.origin, Origin::Journal) {
+            self.topics.confirmed(slot.record.topic());
+        }
+        match slot.origin {
+            Origin::Held { .. } => self.unsaved.releases.push(slot.record.position),
+            Origin::Journal | Origin::Topic => self.settle(&slot),
+        }
+    }
+
+    /// Hands the topics' fresh entries over to the topics' own positions. Held ones stay in their
+    /// strands, and meet the closed gate when their turn comes.
+    fn make_wait(&mut self, topics: HashMap<&str, String>) {
+        let taken = self.strands.take_where(|slot| {
+            !matches!(slot.origin, Origin::Held { .. }) && topics.contains_key(slot.record.topic())
+        });
+        for (topic, reason) in topics {
+            self.topics.refused(topic, reason, self.lane.read);
+        }
+        for slot in taken {
+            if let Some(lane) = self.topics.lane(slot.record.topic()) {
+                lane.move_back_to(slot.record.position);
+            }
+            self.settle(&slot);
+        }
+    }
+
+    /// Holds the strand that is being published, with its first entry set back.
+    fn fail(&mut self, strand: &Strand, error: &str, setback: Setback) {
+        let behind = self.strands.take_waiting(strand);
+        let Some(slot) = self.strands.finish(strand) else { return };
+        let spent = match slot.origin {
+            Origin::Held { attempts } => attempts,
+            Origin::Journal | Origin::Topic => 0,
+        };
+        let (attempts, retry_in) = match setback {
+            Setback::Postponed(wait) => (spent, Some(wait)),
+            Setback::Attempt if spent + 1 < self.policy.max_attempts => {
+                (spent + 1, Some(self.policy.backoff.delay(spent + 1)))
+            }
+            Setback::Attempt | Setback::Fatal => (spent + 1, None),
+        };
+        let (id, position, error) = (slot.record.id(), slot.record.position, printable(error));
+        if retry_in.is_none() {
+            tracing::error!(id = printable(id), attempts, error, "the entry is dead");
+            self.tally.count(RelayOutcome::Dead);
+        } else if attempts > spent {
+            tracing::warn!(id, attempts, error, "the entry will be tried again");
+            self.tally.count(RelayOutcome::Retried);
+        }
+        std::iter::once(slot).chain(behind).for_each(|slot| self.leave_to_store(&slot));
+        self.checked_out.insert(position);
+        self.unsaved.failures.push(Failure { position, attempts, retry_in, error });
+    }
+
+    /// Moves keys that take up much of the window to the held table, so that others can be read.
+    pub(crate) fn hold_crowding_keys(&mut self) {
+        let crowd = (self.strands.loads.fresh.entries / 64).max(8);
+        for strand in self.strands.longer_than(crowd) {
+            if let Some(busy) = self.strands.hold_busy(&strand) {
+                self.leave_to_store(&busy);
+                self.checked_out.insert(busy.record.position);
+            }
+            self.strands.take_waiting(&strand).iter().for_each(|slot| self.leave_to_store(slot));
+        }
+    }
+
+    fn leave_to_store(&mut self, slot: &Slot) {
+        if matches!(slot.origin, Origin::Held { .. }) {
+            self.checked_out.remove(&slot.record.position);
+        } else {
+            self.hold(&slot.record);
+            self.settle(slot);
+        }
+    }
+
+    fn hold(&mut self, record: &Record) {
+        let key = record.key().map(str::to_owned);
+        if let Some(key) = record.key().filter(|key| !self.held_keys.contains(*key)) {
+            self.held_keys.insert(key.into());
+        }
+        self.unsaved.holds.push(Hold {
+            position: record.position,
+            id: record.id().to_owned(),
+            key,
+        });
+    }
+
+    fn settle(&mut self, slot: &Slot) {
+        if let Some(lane) = self.lane_of(slot.origin, &slot.record) {
+            lane.settle(slot.record.position);
+        }
+    }
+
+    fn lane_of(&mut self, origin: Origin, record: &Record) -> Option<&mut Lane> {
+        match origin {
+            Origin::Journal => Some(&mut self.lane),
+            Origin::Topic => self.topics.lane(record.topic()),
+            Origin::Held { .. } => None,
+        }
+    }
+
+    pub(crate) fn has_unsaved(&self) -> bool {
+        let Progress { position, claimed, holds, failures, releases, outcomes, .. } = &self.unsaved;
+        (*position, *claimed) != (self.lane.position(), self.lane.read)
+            || holds.len() + failures.len() + releases.len() + outcomes.len() > 0
+            || self.topics.has_unsaved()
+    }
+
+    /// Everything that changed since the last save began, and what to count once it is saved.
+    pub(crate) fn begin_save(&mut self) -> (Progress, Tally) {
+        let (position, claimed) = (self.lane.position(), self.lane.read);
+        let changes =
+            mem::replace(&mut self.unsaved, Progress { position, claimed, ..Progress::default() });
+        let mut progress = Progress { position, claimed, ..changes };
+        self.topics.write_changes(&mut progress);
+        (progress, self.tally.take())
+    }
+
+    pub(crate) fn finish_save(&mut self, saved: &Progress, emptied_keys: &[String]) {
+        let failed = saved.failures.iter().map(|failure| &failure.position);
+        for position in failed.chain(&saved.releases) {
+            self.checked_out.remove(position);
+        }
+        if !emptied_keys.is_empty() {
+            let held_since: HashSet<_> =
+                self.unsaved.holds.iter().filter_map(|hold| hold.key.as_ref()).collect();
+            for key in emptied_keys.iter().filter(|key| !held_since.contains(key)) {
+                self.held_keys.remove(key.as_str());
+            }
+        }
+    }
+
+    pub(crate) fn next_probe(&self) -> Option<Instant> {
+        self.topics.next_probe()
+    }
+
+    /// What keeps entries from flowing, for a health check.
+    pub(crate) fn obstacle(&self) -> Option<String> {
+        if self.held_keys.len() >= MAX_HELD_KEYS {
+            return Some(format!("{MAX_HELD_KEYS} keys are held; retry or discard dead entries"));
+        }
+        self.topics.summary()
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Setback {
+    /// Its topic waits, which costs no attempt.
+    Postponed(Duration),
+    Attempt,
+    /// No attempt can succeed.
+    Fatal,
+}

@@ -1,0 +1,181 @@
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::Arc,
+};
+
+use sendoff_outbox::{Position, Record};
+
+/// What an entry costs in memory beyond its payload and metadata, roughly.
+const ENTRY_OVERHEAD: usize = 512;
+
+/// Names a run of entries that must go out one after another.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Strand {
+    Key(Arc<str>),
+    Keyless(Position),
+}
+
+impl Strand {
+    fn of(record: &Record) -> Self {
+        record.key().map_or(Self::Keyless(record.position), |key| Self::Key(key.into()))
+    }
+}
+
+/// What keeps an entry from being lost while it is in memory.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Origin {
+    /// The relay's position has not passed it.
+    Journal,
+    /// Its waiting topic's position has not passed it.
+    Topic,
+    /// It has a row in the held table, or gets one with the next save.
+    Held { attempts: u32 },
+}
+
+#[derive(Debug)]
+pub(super) struct Slot {
+    pub(super) record: Record,
+    pub(super) origin: Origin,
+}
+
+#[derive(Debug, Default)]
+struct Queue {
+    slots: VecDeque<Slot>,
+    /// Whether the first slot is being published.
+    busy: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Load {
+    pub(super) entries: usize,
+    pub(super) bytes: usize,
+}
+
+/// What the entries in memory weigh, apart by where they came from so neither starves the other.
+#[derive(Debug, Default)]
+pub(super) struct Loads {
+    pub(super) fresh: Load,
+    pub(super) held: Load,
+}
+
+impl Loads {
+    fn of(&mut self, slot: &Slot) -> &mut Load {
+        if matches!(slot.origin, Origin::Held { .. }) { &mut self.held } else { &mut self.fresh }
+    }
+
+    fn add(&mut self, slot: &Slot) {
+        let load = self.of(slot);
+        load.entries += 1;
+        load.bytes += slot.record.size() + ENTRY_OVERHEAD;
+    }
+
+    fn remove(&mut self, slot: &Slot) {
+        let load = self.of(slot);
+        load.entries -= 1;
+        load.bytes -= slot.record.size() + ENTRY_OVERHEAD;
+    }
+}
+
+/// The entries in memory, queued by key, with at most one of each key out at a time.
+#[derive(Debug, Default)]
+pub(super) struct Strands {
+    queues: HashMap<Strand, Queue>,
+    /// May name strands that have since gone or become busy.
+    ready: VecDeque<Strand>,
+    pub(super) loads: Loads,
+}
+
+impl Strands {
+    pub(super) fn push(&mut self, slot: Slot) {
+        self.loads.add(&slot);
+        let queue = self.queues.entry(Strand::of(&slot.record)).or_insert_with_key(|strand| {
+            self.ready.push_back(strand.clone());
+            Queue::default()
+        });
+        queue.slots.push_back(slot);
+    }
+
+    /// Marks the strand that has waited longest as busy, and shows its first slot.
+    pub(super) fn start_next(&mut self) -> Option<(Strand, &Slot)> {
+        loop {
+            let strand = self.ready.pop_front()?;
+            if self.queues.get_mut(&strand).is_some_and(|q| !std::mem::replace(&mut q.busy, true)) {
+                let slot = self.queues.get(&strand)?.slots.front()?;
+                return Some((strand, slot));
+            }
+        }
+    }
+
+    /// Removes a busy strand's first slot and lets the next one go.
+    pub(super) fn finish(&mut self, strand: &Strand) -> Option<Slot> {
+        let queue = self.queues.get_mut(strand)?;
+        let slot = queue.slots.pop_front()?;
+        queue.busy = false;
+        if queue.slots.is_empty() {
+            self.queues.remove(strand);
+        } else {
+            self.ready.push_back(strand.clone());
+        }
+        self.loads.remove(&slot);
+        Some(slot)
+    }
+
+    /// Lets a busy strand's first slot go again.
+    pub(super) fn put_back(&mut self, strand: Strand) {
+        if let Some(queue) = self.queues.get_mut(&strand) {
+            queue.busy = false;
+            self.ready.push_back(strand);
+        }
+    }
+
+    /// Removes and returns a strand's slots, except one that is being published.
+    pub(super) fn take_waiting(&mut self, strand: &Strand) -> VecDeque<Slot> {
+        let Some(queue) = self.queues.get_mut(strand) else { return VecDeque::new() };
+        let taken = queue.slots.split_off(queue.busy.into());
+        if !queue.busy {
+            self.queues.remove(strand);
+        }
+        taken.iter().for_each(|slot| self.loads.remove(slot));
+        taken
+    }
+
+    /// Marks the slot that a strand is publishing as held, and returns it as it was.
+    pub(super) fn hold_busy(&mut self, strand: &Strand) -> Option<Slot> {
+        let slot = self.queues.get_mut(strand).filter(|queue| queue.busy)?.slots.front_mut()?;
+        let before = Slot { record: slot.record.clone(), origin: slot.origin };
+        self.loads.remove(slot);
+        slot.origin = Origin::Held { attempts: 0 };
+        self.loads.add(slot);
+        Some(before)
+    }
+
+    /// Removes and returns the slots that are `unwanted` and not being published.
+    pub(super) fn take_where(&mut self, unwanted: impl Fn(&Slot) -> bool) -> Vec<Slot> {
+        let mut taken = Vec::new();
+        self.queues.retain(|_, queue| {
+            if queue.slots.iter().skip(queue.busy.into()).any(&unwanted) {
+                for slot in queue.slots.split_off(queue.busy.into()) {
+                    if unwanted(&slot) { taken.push(slot) } else { queue.slots.push_back(slot) }
+                }
+            }
+            !queue.slots.is_empty()
+        });
+        taken.iter().for_each(|slot| self.loads.remove(slot));
+        taken
+    }
+
+    /// The strands that are not held and have more slots than this.
+    pub(super) fn longer_than(&self, slots: usize) -> Vec<Strand> {
+        let is_fresh = |slot: &Slot| !matches!(slot.origin, Origin::Held { .. });
+        let long = |queue: &Queue| queue.slots.len() > slots && queue.slots.iter().all(is_fresh);
+        self.queues
+            .iter()
+            .filter(|(_, queue)| long(queue))
+            .map(|(strand, _)| strand.clone())
+            .collect()
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.queues.is_empty()
+    }
+}

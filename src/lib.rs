@@ -1,0 +1,66 @@
+//! A transactional outbox for PostgreSQL.
+//!
+//! An [`Outbox`] writes events in your own transaction. A [`Relay`] publishes them once it has
+//! committed. A [`Consumer`] handles them behind [`ConsumerBase`], a tower layer that deduplicates,
+//! retries and dead-letters.
+//!
+//! | feature | adds |
+//! |---|---|
+//! | `postgres` | the journal, and transactions of tokio-postgres and deadpool-postgres |
+//! | `sqlx` | `postgres`, and transactions of sqlx |
+//! | `rabbitmq` | the broker |
+//! | `redis` | consumers' claims |
+//! | `memory` | all three in memory, for demos and tests |
+//! | `opentelemetry` | traces that cross the broker, and metrics |
+//! | `conformance` | the suites that an adapter must pass |
+//!
+//! ```no_run
+#![doc = include_str!("../examples/hello.rs")]
+//! ```
+
+pub use sendoff_consumer::{
+    Cause, ClaimPolicy, Consumer, ConsumerBase, ConsumerBaseBuilder, ConsumerBuilder,
+    ConsumerHandle, DeadLetter, DeliveryOutcome, Disposition, HandlerService, Message, Permanent,
+    PermanentError, Reason, Settled, SettlementResult, layers,
+};
+#[cfg(feature = "memory")]
+pub use sendoff_memory as memory;
+pub use sendoff_outbox::{
+    Backoff, BoxError, Check, Condition, DirectEmitter, DiscardPublisher, DurabilityMode, Entry,
+    EntryBuilder, EntryError, Error, Event, FailurePolicy, Health, Measurement, Metrics,
+    NoopWriter, Observability, Outbox, OutboxBuilder, PollPhase, Principal, RelayOutcome, Start,
+    Token, Transaction, WriterEmitter, limits,
+};
+#[cfg(feature = "postgres")]
+pub use sendoff_postgres as postgres;
+#[cfg(feature = "rabbitmq")]
+pub use sendoff_rabbitmq as rabbitmq;
+#[cfg(feature = "redis")]
+pub use sendoff_redis as redis;
+pub use sendoff_relay::{
+    DeadEntry, Relay, RelayBuilder, RelayHandle, State, StateError, Status, WaitingTopic,
+};
+
+/// The traits that stores, brokers and claimers implement, and the types in their signatures.
+pub mod adapter {
+    pub use async_trait::async_trait;
+    pub use sendoff_consumer::{
+        Acker, Claim, Claimer, Deliveries, Delivery, Subscriber, Subscription, Ticket,
+    };
+    pub use sendoff_outbox::{
+        AnyTransaction, Batch, BatchWriter, Commit, Durable, Emitter, Head, IntoEmitter, Journal,
+        Lease, Position, PublishError, Publisher, ReadLimit, Record, StoredEntry, Unreadable,
+        Wakeups, Writer,
+    };
+    pub use sendoff_relay::{
+        Due, DueCursor, Failure, Held, Hold, Outcome, Progress, Pruned, RelayStore, Resumed,
+    };
+}
+
+/// The suites that an adapter must pass. Each panics at the first breach.
+#[cfg(feature = "conformance")]
+pub mod conformance {
+    pub use sendoff_consumer::conformance::{broker, claimer};
+    pub use sendoff_outbox::conformance::{StoreFixture, journal};
+    pub use sendoff_relay::conformance::relay_store;
+}
