@@ -1,0 +1,111 @@
+//! RabbitMQ through lapin alone, on the exchange and queue that sendoff declares.
+
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use futures_util::{StreamExt, TryStreamExt, future::try_join_all, stream};
+use lapin::{
+    BasicProperties, Channel, Confirmation, Connection,
+    options::{BasicAckOptions, BasicPublishOptions},
+};
+use sendoff::{
+    Entry, Event,
+    adapter::{Subscriber, Subscription},
+    rabbitmq::RabbitMq,
+};
+
+use crate::workload::{Arrivals, ENTRIES, Order, rate};
+
+pub(crate) const GROUP: &str = "bench";
+const QUEUE: &str = "sendoff.bench";
+
+fn knob(name: &str, default: usize) -> usize {
+    std::env::var(name).map_or(default, |v| v.parse().unwrap())
+}
+
+pub(crate) struct Amqp {
+    pub(crate) broker: RabbitMq,
+    channel: Channel,
+    _connection: Connection,
+}
+
+impl Amqp {
+    /// Replaces the group's queue with an empty one.
+    pub(crate) async fn reset() -> Result<Self> {
+        let connection =
+            Connection::connect(&std::env::var("AMQP_URL")?, Default::default()).await?;
+        let channel = connection.create_channel().await?;
+        channel.queue_delete(QUEUE.into(), Default::default()).await?;
+        channel.confirm_select(Default::default()).await?;
+        let broker = RabbitMq::from_env().await?;
+        broker.setup(&Subscription::new(GROUP, [Order::TYPE], 1)).await?;
+        Ok(Self { broker, channel, _connection: connection })
+    }
+
+    /// The rate of publishing envelopes that are already encoded, with the next batch handed over
+    /// while the last awaits its confirms.
+    pub(crate) async fn publish(&self, entries: &[Entry]) -> Result<f64> {
+        let messages: Vec<_> = entries.iter().map(|entry| (entry, entry.to_envelope())).collect();
+        let began = Instant::now();
+        let batches = stream::iter(messages.chunks(knob("PB", 1000))).then(|batch| {
+            try_join_all(batch.iter().map(|(entry, envelope)| {
+                let properties = BasicProperties::default()
+                    .with_message_id(entry.id().into())
+                    .with_type(entry.event_type().into())
+                    .with_content_type("application/json".into())
+                    .with_delivery_mode(2);
+                let mandatory = BasicPublishOptions { mandatory: true, ..Default::default() };
+                self.channel.basic_publish(
+                    "sendoff".into(),
+                    entry.topic().into(),
+                    mandatory,
+                    envelope,
+                    properties,
+                )
+            }))
+        });
+        let confirmed = batches.map_err(anyhow::Error::from).map_ok(async |confirms| {
+            for confirm in confirms {
+                ensure!(confirm.await? == Confirmation::Ack(None), "a message was refused");
+            }
+            Ok(())
+        });
+        confirmed.try_buffered(knob("PN", 2)).try_collect::<()>().await?;
+        Ok(rate(entries.len(), began))
+    }
+
+    /// The rate of consuming and acknowledging the queue. The bodies are checked afterwards.
+    pub(crate) async fn consume(&self) -> Result<f64> {
+        let (began, mut bodies) = (Instant::now(), Vec::with_capacity(ENTRIES));
+        self.channel.basic_qos(knob("PF", 256) as u16, Default::default()).await?;
+        let consumer = self.channel.basic_consume(
+            QUEUE.into(),
+            "".into(),
+            Default::default(),
+            Default::default(),
+        );
+        let mut chunks = consumer.await?.take(ENTRIES).ready_chunks(knob("CH", 256));
+        while let Some(chunk) = chunks.next().await {
+            let chunk = chunk.into_iter().collect::<Result<Vec<_>, _>>()?;
+            let last = chunk.last().context("an empty chunk")?.delivery_tag;
+            if knob("MULTI", 1) == 1 {
+                self.channel.basic_ack(last, BasicAckOptions { multiple: true }).await?;
+            } else {
+                try_join_all(
+                    chunk
+                        .iter()
+                        .map(|d| self.channel.basic_ack(d.delivery_tag, Default::default())),
+                )
+                .await?;
+            }
+            bodies.extend(chunk.into_iter().map(|delivery| delivery.data));
+        }
+        let rate = rate(ENTRIES, began);
+
+        let arrivals = Arrivals::expect(ENTRIES);
+        for body in bodies {
+            arrivals.note([Entry::from_envelope("", &body)?.payload()]);
+        }
+        arrivals.check().map(|()| rate)
+    }
+}

@@ -1,0 +1,89 @@
+//! Measures sendoff beside a baseline, on the servers that `./dev bench` starts.
+
+mod amqp;
+mod database;
+mod rows;
+mod workload;
+
+use anyhow::{Result, ensure};
+use clap::Parser;
+use serde::Serialize;
+
+use crate::rows::{ROWS, Row};
+
+#[derive(Parser)]
+#[command(name = "./dev bench")]
+struct Args {
+    /// Print one JSON object per row
+    #[arg(long)]
+    json: bool,
+    /// The rows to run [default: all]
+    names: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Figures {
+    name: &'static str,
+    ours: f64,
+    baseline: f64,
+    unit: &'static str,
+    ratio: f64,
+}
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    let args = Args::parse();
+    let known: Vec<_> = ROWS.iter().map(|row| row.name).collect();
+    for name in &args.names {
+        ensure!(
+            known.contains(&name.as_str()),
+            "no row is named `{name}`; there are: {}",
+            known.join(", ")
+        );
+    }
+    if !args.json {
+        println!("{:<20} {:>10} {:>10} {:>7}  unit", "name", "ours", "baseline", "ratio");
+    }
+    for row in ROWS
+        .iter()
+        .filter(|row| args.names.is_empty() || args.names.iter().any(|name| name == row.name))
+    {
+        let figures = measure(row).await?;
+        if args.json {
+            println!("{}", serde_json::to_string(&figures)?);
+        } else {
+            let Figures { name, ours, baseline, unit, ratio } = figures;
+            println!("{name:<20} {ours:>10.0} {baseline:>10.0} {ratio:>7.2}  {unit}");
+        }
+    }
+    Ok(())
+}
+
+/// Alternates the two sides, and which goes first, so that a drifting machine favours neither.
+async fn measure(row: &Row) -> Result<Figures> {
+    let mut rates = [Vec::new(), Vec::new()];
+    for round in 0..row.rounds {
+        for side in [round % 2, 1 - round % 2] {
+            rates[side].push([row.ours, row.baseline][side]().await?);
+        }
+        eprintln!(
+            "  {} round {}: {:.0} against {:.0}",
+            row.name,
+            round + 1,
+            rates[0][round],
+            rates[1][round]
+        );
+    }
+    let [ours, baseline] = rates.map(|mut rates| {
+        rates.sort_by(f64::total_cmp);
+        rates[rates.len() / 2]
+    });
+    let ratio = (ours / baseline * 1000.0).round() / 1000.0;
+    Ok(Figures {
+        name: row.name,
+        ours: ours.round(),
+        baseline: baseline.round(),
+        unit: row.unit,
+        ratio,
+    })
+}
