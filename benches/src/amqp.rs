@@ -19,7 +19,7 @@ use crate::workload::{Arrivals, ENTRIES, Order, rate};
 pub(crate) const GROUP: &str = "bench";
 const QUEUE: &str = "sendoff.bench";
 
-fn knob(name: &str, default: usize) -> usize {
+pub(crate) fn knob(name: &str, default: usize) -> usize {
     std::env::var(name).map_or(default, |v| v.parse().unwrap())
 }
 

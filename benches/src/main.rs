@@ -33,6 +33,10 @@ struct Figures {
 #[tokio::main]
 async fn main() -> Result<()> {
     let args = Args::parse();
+    ensure!(
+        std::env::var_os("SENDOFF_DEV_DIR").is_some(),
+        "this erases its servers' data; run `./dev bench`"
+    );
     let known: Vec<_> = ROWS.iter().map(|row| row.name).collect();
     for name in &args.names {
         ensure!(
@@ -59,25 +63,8 @@ async fn main() -> Result<()> {
     Ok(())
 }
 
-/// Alternates the two sides, and which goes first, so that a drifting machine favours neither.
 async fn measure(row: &Row) -> Result<Figures> {
-    let mut rates = [Vec::new(), Vec::new()];
-    for round in 0..row.rounds {
-        for side in [round % 2, 1 - round % 2] {
-            rates[side].push([row.ours, row.baseline][side]().await?);
-        }
-        eprintln!(
-            "  {} round {}: {:.0} against {:.0}",
-            row.name,
-            round + 1,
-            rates[0][round],
-            rates[1][round]
-        );
-    }
-    let [ours, baseline] = rates.map(|mut rates| {
-        rates.sort_by(f64::total_cmp);
-        rates[rates.len() / 2]
-    });
+    let [ours, baseline] = (row.run)().await?;
     let ratio = (ours / baseline * 1000.0).round() / 1000.0;
     Ok(Figures {
         name: row.name,

@@ -37,7 +37,7 @@ pub trait Claimer: Send + Sync + 'static {
 pub struct Ticket {
     /// The group and the entry's id, joined by a `#`, which neither can hold.
     pub key: String,
-    /// Unique to this delivery.
+    /// Unique to this delivery, and a safe id.
     pub owner: String,
 }
 

@@ -1,1 +1,17 @@
-//! x
+//! What the end-to-end tests share. They need the servers that `./dev test` starts.
+
+mod compile_fail;
+mod documentation;
+mod events;
+mod process;
+mod proxy;
+mod recorder;
+mod servers;
+mod world;
+
+pub use events::{Handled, Step, assert_all_arrived_in_key_order, step, steps};
+pub use process::Process;
+pub use proxy::Proxy;
+pub use recorder::Recorder;
+pub use servers::{Servers, dev, servers};
+pub use world::{QUICK, Running, World, eventually, until};

@@ -13,6 +13,7 @@ pub(crate) type Text<'a> = Option<Cow<'a, str>>;
 
 pub(crate) struct Statements {
     one: Arc<str>,
+    one_named: Arc<str>,
     many: Arc<str>,
 }
 
@@ -31,18 +32,27 @@ impl Statements {
             );
             schema.sql(&template).into()
         };
-        Self { one: call("append"), many: call("append_all") }
+        // Planning it costs more than calling `append`, and running it less.
+        let one_named = schema.sql(
+            "INSERT INTO @schema@.entries (seq, id, event_type, topic, key, aggregate_type, metadata, \
+             principal, observability, occurred_at, created_at, version, payload) \
+             VALUES ((TABLE @schema@.draw), $1, $2, $3, $4, $5, $6::json, $7::json, $8::json, \
+             $9::timestamptz, $10::timestamptz, $11, $12)",
+        );
+        Self { one: call("append"), one_named: one_named.into(), many: call("append_all") }
     }
 
     pub(crate) fn bind<'a>(
         &self,
         entries: &'a [Entry],
+        is_named: bool,
     ) -> Result<(&Arc<str>, Arguments<'a>), Error> {
         // An entry's version fits, or it would not have been built.
         let version = |entry: &Entry| entry.version().cast_signed();
         if let [entry] = entries {
             let (texts, version, payload) = (texts(entry)?, version(entry), entry.payload());
-            return Ok((&self.one, Arguments::One { texts, version, payload }));
+            let sql = if is_named { &self.one_named } else { &self.one };
+            return Ok((sql, Arguments::One { texts, version, payload }));
         }
         let mut columns = std::array::from_fn(|_| Vec::with_capacity(entries.len()));
         for entry in entries {

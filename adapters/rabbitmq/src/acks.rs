@@ -9,27 +9,35 @@ use lapin::{
 };
 use tokio::sync::{mpsc, oneshot};
 
+use crate::RabbitMq;
+
 pub(crate) struct Settlement {
     pub(crate) tag: u64,
     pub(crate) requeue: bool,
-    pub(crate) written: Option<oneshot::Sender<lapin::Result<()>>>,
+    pub(crate) written: Option<oneshot::Sender<Result<(), String>>>,
 }
 
 /// The queue needs no bound of its own: it holds one item per delivery, and prefetch bounds those.
 pub(crate) async fn keep_settling(
+    broker: RabbitMq,
     channel: Channel,
     mut queue: mpsc::UnboundedReceiver<Settlement>,
 ) {
     let (mut unsettled, mut batch) = (Unsettled::default(), Vec::new());
     while queue.recv_many(&mut batch, usize::MAX).await > 0 {
+        // Tasks that were woken together with the first get to add theirs.
+        tokio::task::yield_now().await;
+        batch.extend(std::iter::from_fn(|| queue.try_recv().ok()));
         batch.iter().for_each(|settlement| unsettled.remove(settlement.tag));
-        let result = write(&channel, &batch, unsettled.first()).await;
+        let result = broker.0.receiver.run(write(&channel, &batch, unsettled.first())).await;
+        let result = result.map_err(|error| error.to_string());
         for written in batch.drain(..).filter_map(|settlement| settlement.written) {
             let _ = written.send(result.clone());
         }
         // A requeue that was not written would be swept up by a later ack of all before it.
         if result.is_err() {
-            let _ = channel.close(200, "settling failed".into()).await;
+            drop(queue);
+            let _ = broker.0.receiver.run(channel.close(200, "settling failed".into())).await;
             return;
         }
     }

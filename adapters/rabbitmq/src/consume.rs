@@ -4,7 +4,7 @@ use async_trait::async_trait;
 use futures_util::StreamExt;
 use lapin::{BasicProperties, Channel, types::FieldTable};
 use sendoff_consumer::{Acker, Cause, DeadLetter, Deliveries, Delivery, Subscriber, Subscription};
-use sendoff_outbox::{Check, Error, internal::within};
+use sendoff_outbox::{Check, Error};
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -38,7 +38,11 @@ impl Subscriber for RabbitMq {
         let consumer = link.run(consume).await?;
         let (settlements, queue) = mpsc::unbounded_channel();
         Ok(Box::new(Flow {
-            _settling: AbortOnDropHandle::new(tokio::spawn(keep_settling(channel.clone(), queue))),
+            _settling: AbortOnDropHandle::new(tokio::spawn(keep_settling(
+                self.clone(),
+                channel.clone(),
+                queue,
+            ))),
             origin: Arc::new(Origin { broker: self.clone(), names, settlements }),
             channel,
             consumer,
@@ -133,21 +137,15 @@ impl Unsettled {
     async fn settle(mut self: Box<Self>, requeue: bool) -> Result<(), Error> {
         let (written, result) = oneshot::channel();
         self.enqueue(requeue, Some(written));
-        let link = &self.origin.broker.0.receiver;
-        let result =
-            async { result.await.map_err(|_| self.closed())?.map_err(|error| link.error(error)) };
-        within(link.timeout, &link.server, result).await
+        let written = result.await.unwrap_or_else(|_| Err("its channel has closed".to_owned()));
+        written.map_err(|problem| Error::backend("settling a delivery", problem))
     }
 
-    fn enqueue(&mut self, requeue: bool, written: Option<oneshot::Sender<lapin::Result<()>>>) {
+    fn enqueue(&mut self, requeue: bool, written: Option<oneshot::Sender<Result<(), String>>>) {
         if let Some(tag) = self.tag.take() {
             // If the channel is gone, the broker has taken the delivery back already.
             let _ = self.origin.settlements.send(Settlement { tag, requeue, written });
         }
-    }
-
-    fn closed(&self) -> Error {
-        Error::backend(&self.origin.broker.0.receiver.server, "the delivery's channel has closed")
     }
 }
 

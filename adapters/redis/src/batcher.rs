@@ -1,6 +1,6 @@
 //! Sends whatever steps have queued up during one round trip as the next one.
 
-use std::sync::Arc;
+use std::{iter::from_fn, sync::Arc};
 
 use redis::{RedisError, Script, aio::MultiplexedConnection};
 use sendoff_outbox::internal::Probe;
@@ -10,13 +10,19 @@ use crate::link::Link;
 
 /// A script blocks the server, so a batch stays short.
 const MAX_BATCH: usize = 256;
+pub(crate) const QUEUE: usize = 4096;
 
-pub(crate) struct Step {
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Action {
     pub(crate) name: &'static str,
-    pub(crate) key: String,
-    pub(crate) owner: String,
     pub(crate) millis: u64,
     pub(crate) tolerated: u32,
+}
+
+pub(crate) struct Step {
+    pub(crate) action: Action,
+    pub(crate) key: String,
+    pub(crate) owner: String,
     pub(crate) answer: oneshot::Sender<Result<u32, RedisError>>,
 }
 
@@ -32,8 +38,12 @@ impl Batcher {
         let script = Script::new(include_str!("claims.lua"));
         let mut steps = Vec::new();
         while queue.recv_many(&mut steps, MAX_BATCH).await > 0 {
+            // Tasks that were woken together with the first get to add their steps.
+            tokio::task::yield_now().await;
+            steps.extend(from_fn(|| queue.try_recv().ok()).take(MAX_BATCH));
             // A claim that nobody waits for would only be left to lapse.
             steps.retain(|step| !step.answer.is_closed());
+            steps.sort_by_key(|step| step.action);
             let reused = self.connection.is_some();
             let mut answers = self.send(&script, &steps).await;
             // The server may have closed an idle connection, and every step is safe to repeat.
@@ -50,6 +60,8 @@ impl Batcher {
                 }
                 Err(error) => {
                     self.reachable.fail(self.link.error(error.clone()));
+                    // Those that queued meanwhile fail too, so no call waits out many deadlines.
+                    steps.extend(from_fn(|| queue.try_recv().ok()).take(QUEUE));
                     steps.drain(..).for_each(|step| drop(step.answer.send(Err(error.clone()))));
                 }
             }
@@ -63,8 +75,12 @@ impl Batcher {
             None => self.link.connect().await?,
         };
         let mut call = script.prepare_invoke();
-        for Step { name, key, owner, millis, tolerated, .. } in steps {
-            call.key(key).arg(name).arg(owner).arg(millis).arg(tolerated);
+        for step in steps {
+            call.key(&step.key).arg(&step.owner);
+        }
+        for run in steps.chunk_by(|a, b| a.action == b.action) {
+            let Action { name, millis, tolerated } = run[0].action;
+            call.arg(name).arg(run.len()).arg(millis).arg(tolerated);
         }
         let answers = call.invoke_async(&mut connection).await?;
         self.connection = Some(connection);

@@ -4,16 +4,14 @@ use async_trait::async_trait;
 use sendoff_consumer::{Claim, Claimer, Ticket};
 use sendoff_outbox::{
     Check, Error,
-    internal::{Probe, check_duration, check_setting_name, url_from_env, within},
+    internal::{Probe, check_duration, check_setting_name, url_from_env},
 };
 use tokio::sync::{mpsc, oneshot};
 
 use crate::{
-    batcher::{Batcher, Step},
+    batcher::{Action, Batcher, QUEUE, Step},
     link::Link,
 };
-
-const QUEUE: usize = 4096;
 
 // The script's answers.
 const REFUSED: u32 = 0;
@@ -68,24 +66,14 @@ impl RedisClaimer {
         tolerated: u32,
     ) -> Result<u32, Error> {
         let (answer, answered) = oneshot::channel();
-        let step = Step {
-            name,
-            key: [&self.namespace, ":", &ticket.key].concat(),
-            owner: ticket.owner.clone(),
-            // Redis refuses an expiry of 0.
-            millis: duration.as_millis().try_into().unwrap_or(u64::MAX).max(1),
-            tolerated,
-            answer,
-        };
-        let Link { server, timeout, .. } = &*self.link;
-        // It may wait behind one batch before its own goes.
-        within(*timeout * 2, server, async {
-            let ended =
-                || Error::backend(server, "the runtime that it was connected on has shut down");
-            self.steps.send(step).await.map_err(|_| ended())?;
-            answered.await.map_err(|_| ended())?.map_err(|error| self.link.error(error))
-        })
-        .await
+        // Redis refuses an expiry of 0.
+        let millis = duration.as_millis().try_into().unwrap_or(u64::MAX).max(1);
+        let (key, owner) = ([&self.namespace, ":", &ticket.key].concat(), ticket.owner.clone());
+        let step = Step { action: Action { name, millis, tolerated }, key, owner, answer };
+        let ended =
+            || Error::backend(&self.link.server, "the runtime it was connected on has shut down");
+        self.steps.send(step).await.map_err(|_| ended())?;
+        answered.await.map_err(|_| ended())?.map_err(|error| self.link.error(error))
     }
 }
 

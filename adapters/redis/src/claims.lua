@@ -1,51 +1,59 @@
--- Applies a batch of steps, one for each key. A step is four arguments: its name, the ticket's
--- owner, a duration in milliseconds, and the number of abandoned leases that a claim tolerates.
+-- Applies one step to each key. ARGV holds an owner for each key, and then four arguments for each
+-- run of keys that get the same step: its name, the length of the run, a duration in milliseconds,
+-- and the number of abandoned leases that a claim tolerates.
 --
--- A key holds "done", or "<abandoned leases>:<lease's end>:<owner>". A lease's key outlives the
--- lease, so that the next claim can count it as abandoned.
+-- A key holds "done", or a lease: its owner, followed by "#<n>" if n leases were abandoned before.
+-- A lease's key lives for KEPT longer than the lease, so that the next claim can count it.
 local REFUSED, OK, DONE, ABANDONED = 0, 1, 2, 3
-local ABANDONED_KEPT = 86400000
+local KEPT = 86400000
 
-local time = redis.call('TIME')
-local now = time[1] * 1000 + math.floor(time[2] / 1000)
-
-local function lease(key, abandoned, owner, millis, ...)
-  local value = string.format('%d:%.0f:%s', abandoned, now + millis, owner)
-  return redis.call('SET', key, value, 'PX', string.format('%.0f', millis + ABANDONED_KEPT), ...)
+local function holder_of(value)
+  local holder, abandoned = string.match(value, '^(.*)#(%d+)$')
+  return holder or value, abandoned or 0
 end
 
-local function apply(key, step, owner, millis, tolerated)
-  if step == 'claim' and lease(key, 0, owner, millis, 'NX') then
+local function claim(key, owner, expiry, tolerated)
+  if redis.call('SET', key, owner, 'NX', 'PX', expiry) then
     return OK
   end
-  local value = redis.call('GET', key) or ''
-  local abandoned, ends, holder = string.match(value, '^(%d+):(%d+):(.*)$')
-  if holder == owner then
-    if step == 'commit' then
-      redis.call('SET', key, 'done', 'PX', millis)
-    elseif step == 'release' then
-      redis.call('DEL', key)
-    else
-      lease(key, abandoned, owner, millis)
-    end
-    return OK
-  elseif step ~= 'claim' then
-    return REFUSED
-  elseif value == 'done' then
+  local value = redis.call('GET', key)
+  local holder, abandoned = holder_of(value)
+  if value == 'done' then
     return DONE
-  elseif holder and tonumber(ends) > now then
-    return REFUSED
+  elseif holder ~= owner then
+    if redis.call('PTTL', key) > KEPT then
+      return REFUSED
+    elseif abandoned + 1 > tolerated then
+      return ABANDONED + abandoned + 1
+    end
+    value = owner .. '#' .. (abandoned + 1)
   end
-  abandoned = (abandoned or 0) + 1
-  if abandoned > tonumber(tolerated) then
-    return ABANDONED + abandoned
-  end
-  lease(key, abandoned, owner, millis)
+  redis.call('SET', key, value, 'PX', expiry)
   return OK
 end
 
-local answers = {}
-for i, key in ipairs(KEYS) do
-  answers[i] = apply(key, ARGV[4 * i - 3], ARGV[4 * i - 2], ARGV[4 * i - 1], ARGV[4 * i])
+local function as_holder(step, key, value, owner, expiry)
+  if not value or value ~= owner and holder_of(value) ~= owner then
+    return REFUSED
+  elseif step == 'commit' then
+    redis.call('SET', key, 'done', 'PX', expiry)
+  elseif step == 'renew' then
+    redis.call('PEXPIRE', key, expiry)
+  else
+    redis.call('DEL', key)
+  end
+  return OK
+end
+
+local answers, first = {}, 1
+for run = #KEYS + 1, #ARGV, 4 do
+  local step, last, tolerated = ARGV[run], first + ARGV[run + 1] - 1, tonumber(ARGV[run + 3])
+  local expiry = string.format('%.0f', ARGV[run + 2] + (step == 'commit' and 0 or KEPT))
+  local values = step ~= 'claim' and redis.call('MGET', unpack(KEYS, first, last))
+  for i = first, last do
+    answers[i] = values and as_holder(step, KEYS[i], values[i - first + 1], ARGV[i], expiry)
+      or claim(KEYS[i], ARGV[i], expiry, tolerated)
+  end
+  first = last + 1
 end
 return answers

@@ -8,7 +8,7 @@ use sendoff_outbox::Error;
 /// How to reach one server.
 pub(crate) struct Link {
     client: Client,
-    pub(crate) timeout: Duration,
+    timeout: Duration,
     /// The server's name for errors, without credentials.
     pub(crate) server: String,
 }

@@ -11,6 +11,8 @@ use crate::{
 };
 
 async fn full_queue() -> Result<Amqp> {
+    let redis = redis::Client::open(std::env::var("REDIS_URL")?)?;
+    redis::cmd("FLUSHALL").exec(&mut redis.get_connection()?)?;
     let amqp = Amqp::reset().await?;
     amqp.publish(&entries(0..ENTRIES)?).await.map(|_| amqp)
 }
@@ -23,6 +25,7 @@ pub(super) async fn consumer() -> Result<f64> {
             seen.note([msg.entry.payload()]);
             async { Ok::<_, Infallible>(()) }
         })
+        .concurrency(crate::amqp::knob("CC", 32))
         .build()
         .await?;
     let began = Instant::now();

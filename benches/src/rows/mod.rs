@@ -6,44 +6,62 @@ mod publish;
 use anyhow::Result;
 use futures_util::{FutureExt, future::LocalBoxFuture};
 
-/// Prepares, runs and checks one round, and returns its rate.
-type Side = fn() -> LocalBoxFuture<'static, Result<f64>>;
+use self::emit::Driver;
 
 pub(crate) struct Row {
     pub(crate) name: &'static str,
     pub(crate) unit: &'static str,
-    pub(crate) rounds: usize,
-    pub(crate) ours: Side,
-    pub(crate) baseline: Side,
+    /// Returns our rate and the baseline's.
+    pub(crate) run: fn() -> LocalBoxFuture<'static, Result<[f64; 2]>>,
 }
 
+const ROUNDS: usize = 5;
+
 pub(crate) const ROWS: &[Row] = &[
+    Row { name: "emit", unit: "transactions/s", run: || emit::run(Driver::Deadpool).boxed_local() },
     Row {
-        name: "emit",
+        name: "emit-sqlx",
         unit: "transactions/s",
-        rounds: 1,
-        ours: || emit::with_entry().boxed_local(),
-        baseline: || emit::without_entry().boxed_local(),
+        run: || emit::run(Driver::Sqlx).boxed_local(),
     },
+    Row {
+        name: "emit-tokio-postgres",
+        unit: "transactions/s",
+        run: || emit::run(Driver::TokioPostgres).boxed_local(),
+    },
+    Row { name: "emit-sql", unit: "transactions/s", run: || emit::run(Driver::Sql).boxed_local() },
     Row {
         name: "relay-drain",
         unit: "entries/s",
-        rounds: 1,
-        ours: || drain::journal().boxed_local(),
-        baseline: || drain::status_column().boxed_local(),
+        run: || alternate(ROUNDS, drain::journal, drain::status_column).boxed_local(),
     },
     Row {
         name: "relay-rabbitmq",
         unit: "entries/s",
-        rounds: 1,
-        ours: || publish::relay().boxed_local(),
-        baseline: || publish::raw().boxed_local(),
+        run: || alternate(ROUNDS, publish::relay, publish::raw).boxed_local(),
     },
     Row {
         name: "consume-redis",
         unit: "entries/s",
-        rounds: 1,
-        ours: || consume::consumer().boxed_local(),
-        baseline: || consume::raw().boxed_local(),
+        run: || alternate(ROUNDS, consume::consumer, consume::raw).boxed_local(),
     },
 ];
+
+/// The median rate of each side. They take turns to go first, so a drifting machine favours neither.
+async fn alternate(
+    rounds: usize,
+    mut ours: impl AsyncFnMut() -> Result<f64>,
+    mut baseline: impl AsyncFnMut() -> Result<f64>,
+) -> Result<[f64; 2]> {
+    let mut rates = [Vec::new(), Vec::new()];
+    for round in 0..rounds {
+        for side in [round % 2, 1 - round % 2] {
+            rates[side].push(if side == 0 { ours().await? } else { baseline().await? });
+        }
+    }
+    eprintln!("  rounds: {:.0?} against {:.0?}", rates[0], rates[1]);
+    Ok(rates.map(|mut rates| {
+        rates.sort_by(f64::total_cmp);
+        rates[rounds / 2]
+    }))
+}

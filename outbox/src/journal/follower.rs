@@ -8,7 +8,7 @@ use std::{
 };
 
 use tokio::{sync::mpsc, time::sleep};
-use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
 use super::{Journal, Lease, Polled, ReadLimit, reader};
@@ -91,7 +91,7 @@ impl Follower {
         W: Future<Output = Result<(), Error>>,
     {
         let Shared { journal, settings, leases, owner, .. } = &*self.0;
-        let mut released = journal.wakeups().signals().released.subscribe();
+        let mut released = journal.wakeups().releases();
         let mut failures = 0;
         while !stop.is_cancelled() {
             let acquire = journal.acquire(&settings.name, owner, settings.lease_ttl);
@@ -130,14 +130,11 @@ impl Follower {
         let mut leadership = Leadership::begin(&self.0, &lease);
         let (sender, batches) = mpsc::channel(1);
         // A task of its own, so that decoding rows runs beside the work.
-        let reader = tokio::spawn(reader::read_on(self.0.clone(), lease.position, sender));
+        let reader = reader::start(reader::read_on(self.0.clone(), lease.position, sender));
         let result = tokio::select! {
             result = work(Tenure { lease: lease.clone(), batches }) => result,
             Err(error) = self.keep_renewing(&lease) => Err(error),
-            ended = AbortOnDropHandle::new(reader) => match ended {
-                Ok(Err(error)) => Err(error),
-                Err(panic) => Err(Error::backend("reading the journal", panic)),
-            },
+            Err(error) = reader::finish(reader) => Err(error),
         };
         if let Some(release) = leadership.end() {
             release.await;

@@ -1,17 +1,13 @@
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{convert::Infallible, sync::Arc};
 
-use tokio::{
-    sync::mpsc,
-    time::{Instant, sleep, sleep_until},
-};
+use tokio::{sync::mpsc, time::Instant};
+use tokio_util::task::AbortOnDropHandle;
 
-use super::{Batch, Head, Position, follower::Shared};
+use super::{Batch, Head, Journal, Position, ReadLimit, follower::Shared, wakeups::Pacer};
 use crate::{Error, Measurement, PollPhase};
 
-const QUICKEST_POLL: Duration = Duration::from_millis(1);
-/// Under steady load, resting a little per entry makes for fewer and larger cuts.
-const REST_PER_ENTRY: Duration = Duration::from_micros(250);
-const LONGEST_REST: Duration = Duration::from_millis(10);
+/// The next cut starts when no more than this many positions are left to read.
+const CUT_AHEAD: Position = 10_000;
 
 /// A batch, and when the poll that found it began.
 #[derive(Debug)]
@@ -22,60 +18,95 @@ pub struct Polled {
     pub began: Instant,
 }
 
-/// Cuts and reads from `position` on, one batch ahead of the receiver, until an error.
+/// Cuts and reads from `position` on, ahead of the receiver, until an error.
 pub(super) async fn read_on(
     follower: Arc<Shared>,
-    mut position: Position,
+    position: Position,
     batches: mpsc::Sender<Polled>,
 ) -> Result<Infallible, Error> {
     let Shared { journal, settings, polls, .. } = &*follower;
-    let wakeups = journal.wakeups();
-    let mut emitted = wakeups.signals().emitted.subscribe();
-    let mut committed = wakeups.signals().committed.subscribe();
-    let mut head = Head { position, more: true };
-    let mut pause = QUICKEST_POLL;
+    let mut pacer = Pacer::new(&journal.wakeups(), settings.poll_interval);
+    let mut reader = Reader {
+        journal: journal.clone(),
+        limit: settings.read_limit,
+        position,
+        head: Head { position, more: true },
+        last_read_was_full: false,
+        next_cut: None,
+        next_read: None,
+    };
     loop {
         let began = Instant::now();
-        if position >= head.position {
-            committed.mark_unchanged();
-            head = polls.observe(journal.cut().await)?;
-        }
-        let mut found = 0;
-        if position < head.position {
-            let batch = polls.observe(journal.read(position, settings.read_limit).await)?;
-            (position, found, pause) = (batch.through, batch.records.len(), QUICKEST_POLL);
+        let batch = polls.observe(reader.poll().await)?;
+        let found = batch.as_ref().map_or(0, |batch| batch.records.len());
+        settings.metrics.record(Measurement::BatchSize { entries: found as u64 });
+        if let Some(batch) = batch {
             let duration = began.elapsed();
             settings
                 .metrics
                 .record(Measurement::PollDuration { phase: PollPhase::Claim, duration });
-            if batches.send(Polled { batch, began }).await.is_err() {
-                // The work is ending, and with it this task.
-                return std::future::pending().await;
-            }
+            // If the work has ended, this task is about to be aborted.
+            let _ = batches.send(Polled { batch, began }).await;
         }
-        settings.metrics.record(Measurement::BatchSize { entries: found as u64 });
-        if position < head.position || (head.more && found > 0) {
-            continue;
-        }
-
-        if found > 1 {
-            sleep((REST_PER_ENTRY * found as u32).min(LONGEST_REST)).await;
-        }
-        if head.more {
-            pause = QUICKEST_POLL;
-        }
-        let mut next_poll = Instant::now() + pause;
-        pause = (pause * 2).min(settings.poll_interval);
-        loop {
-            tokio::select! {
-                () = sleep_until(next_poll) => break,
-                _ = committed.changed() => break,
-                // We do not see that transaction commit, so a spell of quick polls starts.
-                _ = emitted.changed() => {
-                    next_poll = next_poll.min(Instant::now() + QUICKEST_POLL);
-                    pause = QUICKEST_POLL;
-                }
-            }
+        let Head { position: head, more } = reader.head;
+        if reader.position >= head && !(more && found > 0) {
+            pacer.wait(found, more).await;
         }
     }
+}
+
+type Running<T> = AbortOnDropHandle<Result<T, Error>>;
+
+/// With a backlog, the next cut and the next read run while this read does.
+struct Reader {
+    journal: Arc<dyn Journal>,
+    limit: ReadLimit,
+    position: Position,
+    head: Head,
+    last_read_was_full: bool,
+    next_cut: Option<Running<Head>>,
+    /// A guess, right if the read before it turns out full.
+    next_read: Option<(Position, Running<Batch>)>,
+}
+
+impl Reader {
+    async fn poll(&mut self) -> Result<Option<Batch>, Error> {
+        let is_at_head = self.position >= self.head.position;
+        if let Some(cut) = self.next_cut.take_if(|cut| is_at_head || cut.is_finished()) {
+            self.head = finish(cut).await?;
+        } else if is_at_head {
+            self.head = self.journal.cut().await?;
+        }
+        if self.position >= self.head.position {
+            return Ok(None);
+        }
+
+        let step = self.limit.entries as Position;
+        if self.head.more && self.head.position - self.position <= CUT_AHEAD {
+            let journal = self.journal.clone();
+            self.next_cut.get_or_insert_with(|| start(async move { journal.cut().await }));
+        }
+        let (guessed, full_end) = (self.next_read.take(), self.position + step);
+        if self.last_read_was_full && full_end < self.head.position {
+            let (journal, limit) = (self.journal.clone(), self.limit);
+            self.next_read =
+                Some((full_end, start(async move { journal.read(full_end, limit).await })));
+        }
+        let batch = match guessed {
+            Some((after, read)) if after == self.position => finish(read).await?,
+            _ => self.journal.read(self.position, self.limit).await?,
+        };
+        (self.position, self.last_read_was_full) = (batch.through, batch.through == full_end);
+        Ok(Some(batch))
+    }
+}
+
+pub(super) fn start<T: Send + 'static>(
+    call: impl Future<Output = Result<T, Error>> + Send + 'static,
+) -> Running<T> {
+    AbortOnDropHandle::new(tokio::spawn(call))
+}
+
+pub(super) async fn finish<T>(call: Running<T>) -> Result<T, Error> {
+    call.await.map_err(|panic| Error::backend("reading the journal", panic))?
 }

@@ -1,21 +1,19 @@
--- Draws the first seq of a write.
-CREATE FUNCTION @schema@.draw() RETURNS bigint LANGUAGE plpgsql AS $$
-DECLARE
-    -- Cuts assume that a transaction has its id before it has a seq.
-    writer xid8 := pg_current_xact_id();
-    mark   bigint;
-    drawn  bigint;
+CREATE FUNCTION @schema@.sequence_went_back(mark bigint) RETURNS bigint LANGUAGE plpgsql AS $$
 BEGIN
-    SELECT high_water, nextval('@schema@.entries_seq') INTO mark, drawn
-    FROM @schema@.cuts ORDER BY last_position DESC LIMIT 1;
-    IF drawn <= mark THEN
-        RAISE 'the journal''s sequence has gone back, as after a move by logical replication'
-        USING ERRCODE = 'SO002', HINT = format(
-            'Run: SELECT setval(%L, greatest(%s, max(seq))) FROM %s',
-            '@schema@.entries_seq', mark, '@schema@.entries');
-    END IF;
-    RETURN drawn;
+    RAISE 'the journal''s sequence has gone back, as after a move by logical replication'
+    USING ERRCODE = 'SO002', HINT = format(
+        'Run: SELECT setval(%L, greatest(%s, max(seq))) FROM %s',
+        '@schema@.entries_seq', mark, '@schema@.entries');
 END $$;
+
+-- Draws the first seq of a write; a view, because it then runs in the plan of the insert. Cuts
+-- assume that a transaction has its id before it has a seq.
+CREATE VIEW @schema@.draw AS
+SELECT CASE WHEN pg_current_xact_id() IS NOT NULL THEN
+           CASE WHEN nextval('@schema@.entries_seq') > high_water THEN currval('@schema@.entries_seq')
+                ELSE @schema@.sequence_went_back(high_water) END
+       END AS seq
+FROM @schema@.cuts ORDER BY last_position DESC LIMIT 1;
 
 -- The library's way in. It trusts its arguments, which an `Entry` has validated; SQL uses emit().
 CREATE FUNCTION @schema@.append(
@@ -28,7 +26,7 @@ BEGIN
         seq, id, event_type, topic, key, aggregate_type, metadata, principal, observability,
         occurred_at, created_at, version, payload)
     VALUES (
-        @schema@.draw(), _id, _event_type, _topic, _key, _aggregate_type, _metadata::json,
+        (TABLE @schema@.draw), _id, _event_type, _topic, _key, _aggregate_type, _metadata::json,
         _principal::json, _observability::json, _occurred_at::timestamptz,
         _created_at::timestamptz, _version, _payload);
 END $$;
@@ -39,7 +37,7 @@ CREATE FUNCTION @schema@.append_all(
     _created_at text[], _version integer[], _payload bytea[]
 ) RETURNS void LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
-    first_seq bigint := @schema@.draw();
+    first_seq bigint := (TABLE @schema@.draw);
 BEGIN
     INSERT INTO @schema@.entries (
         seq, id, event_type, topic, key, aggregate_type, metadata, principal, observability,

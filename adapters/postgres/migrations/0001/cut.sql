@@ -1,13 +1,16 @@
+CREATE FUNCTION @schema@.size_of(payload bytea, metadata json) RETURNS integer LANGUAGE sql STABLE AS $$
+    SELECT octet_length(payload) + coalesce(octet_length(metadata::text), 0)
+$$;
+
 -- The first committed entries that have no position yet, in seq order; all of them if `most` is NULL.
 CREATE FUNCTION @schema@.uncut(mark bigint, open_xids xid8[], open_after bigint[], most integer)
 RETURNS TABLE (seq bigint, bytes integer, created_at timestamptz) LANGUAGE sql STABLE AS $$
-    SELECT seq, octet_length(payload) + coalesce(octet_length(metadata::text), 0), created_at
-    FROM (
+    SELECT * FROM (
         -- Late commits. An open transaction is not looked at, however much it has written.
         SELECT late.*
         FROM unnest(open_xids, open_after) AS writer(xid, after),
              LATERAL (
-                 SELECT e.seq, e.payload, e.metadata, e.created_at FROM @schema@.entries e
+                 SELECT e.seq, @schema@.size_of(e.payload, e.metadata), e.created_at FROM @schema@.entries e
                  WHERE (e.xid, e.seq) > (writer.xid, writer.after)
                    AND (e.xid, e.seq) <= (writer.xid, mark)
                    -- Rows restored from another cluster may share an id with this one's writers.
@@ -16,7 +19,7 @@ RETURNS TABLE (seq bigint, bytes integer, created_at timestamptz) LANGUAGE sql S
              ) late
         WHERE writer.xid <> ALL (ARRAY(SELECT pg_snapshot_xip(pg_current_snapshot())))
         UNION ALL
-        (SELECT e.seq, e.payload, e.metadata, e.created_at FROM @schema@.entries e
+        (SELECT e.seq, @schema@.size_of(e.payload, e.metadata), e.created_at FROM @schema@.entries e
          WHERE e.seq > mark ORDER BY e.seq LIMIT most)
     ) committed
     ORDER BY seq LIMIT most

@@ -105,8 +105,7 @@ BEGIN
     FOREACH first IN ARRAY firsts LOOP
         FOR at_position, at_seq, spent, size IN
             SELECT h.position, h.seq, h.attempts,
-                   (SELECT octet_length(payload) + coalesce(octet_length(metadata::text), 0)
-                    FROM @schema@.entries WHERE seq = h.seq)
+                   (SELECT @schema@.size_of(payload, metadata) FROM @schema@.entries WHERE seq = h.seq)
             FROM (SELECT first.position, first.seq, first.attempts
                   UNION ALL
                   (SELECT position, seq, attempts FROM @schema@.held

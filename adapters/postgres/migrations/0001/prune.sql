@@ -41,7 +41,7 @@ BEGIN
                (SELECT count(*) FROM unnest(c.seqs) run,
                        LATERAL (SELECT FROM @schema@.entries
                                 WHERE seq >= lower(run) AND seq < upper(run) OFFSET 0) e) AS left_over
-        FROM @schema@.cuts c WHERE c.last_position > after AND c.last_position <= through
+        FROM @schema@.cuts c WHERE c.last_position >= after AND c.last_position <= through
     LOOP
         IF next.left_over = 0 AND next.last_position < (SELECT last_position FROM @schema@.head) THEN
             DELETE FROM @schema@.cuts WHERE last_position = next.last_position;

@@ -9,11 +9,9 @@ use crate::{
 
 impl Transaction<Postgres> for sqlx::Transaction<'_, sqlx::Postgres> {
     async fn append(&mut self, store: &Postgres, entries: &[Entry]) -> Result<(), Error> {
-        let (sql, arguments) = store.0.statements.bind(entries)?;
-        // A named statement saves sqlx a round trip but breaks behind some poolers, so ours is
-        // named only where the caller's are.
-        let query =
-            sqlx::query(AssertSqlSafe(sql.clone())).persistent(self.cached_statements_size() > 0);
+        let is_named = self.cached_statements_size() > 0;
+        let (sql, arguments) = store.0.statements.bind(entries, is_named)?;
+        let query = sqlx::query(AssertSqlSafe(sql.clone())).persistent(is_named);
         let query = match arguments {
             Arguments::One { texts, version, payload } => texts
                 .into_iter()

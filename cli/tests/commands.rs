@@ -1,0 +1,77 @@
+//! The binary, as an operator runs it.
+
+use sendoff_tests::{Handled, Process, Running, World, eventually, servers, steps};
+use tokio::process::Command;
+
+fn sendoff(arguments: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_sendoff"));
+    command.args(arguments).env_clear();
+    command
+}
+
+/// The exit code, and all that was printed.
+async fn run(command: &mut Command) -> (i32, String) {
+    let output = command.output().await.unwrap();
+    (
+        output.status.code().unwrap(),
+        String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
+    )
+}
+
+#[tokio::test]
+async fn migrate_then_relay_until_terminated() {
+    let (world, handled) = (World::open(&World::new_name()).await, Handled::default());
+    let migrate =
+        ["migrate", "run", "--database-url", &servers().postgres, "--schema", &world.name];
+    for expected in ["applied 1 migration", "is up to date"] {
+        let (code, output) = run(&mut sendoff(&migrate)).await;
+        assert!(code == 0 && output.contains(expected), "{output}");
+    }
+
+    let _consumer = Running::consumer(world.consumer("group").await.on(handled.handler())).await;
+    let mut relay = sendoff(&[
+        "relay",
+        "--schema",
+        &world.name,
+        "--exchange",
+        &world.name,
+        "--retention",
+        "7d",
+    ]);
+    let mut relay = Process::start(
+        relay.env("DATABASE_URL", &servers().postgres).env("AMQP_URL", &servers().rabbitmq),
+    );
+    world.commit(&steps(3, 3)).await;
+    handled.reach(9).await;
+
+    relay.signal("TERM").await;
+    assert!(eventually("it exits", async || relay.ended()).await.success());
+    assert_eq!(world.column::<String>("SELECT DISTINCT state FROM outbox").await, ["published"]);
+    assert!(!world.value::<bool>("SELECT leased FROM relays").await);
+}
+
+#[tokio::test]
+async fn mistakes_are_named_and_passwords_are_not() {
+    let (world, (database, broker)) =
+        (World::new().await, (&*servers().postgres, &*servers().rabbitmq));
+    let wrong_login = format!("amqp://me:hunter2@{}", broker.rsplit('@').next().unwrap());
+    let relay = |broker, schema| {
+        vec!["relay", "--database-url", database, "--amqp-url", broker, "--schema", schema]
+    };
+    for (arguments, expected) in [
+        (vec!["migrate", "run"], "pass --database-url, or set DATABASE_URL"),
+        (vec!["relay", "--database-url", database], "pass --amqp-url, or set AMQP_URL"),
+        (vec!["migrate", "run", "--database-url", "hunter2"], "must look like postgres://"),
+        (relay(broker, "absent"), "run `sendoff migrate run --schema \"absent\"`"),
+        (relay(&wrong_login, &world.name), "refused the login"),
+        ([relay(broker, &world.name), vec!["--batch-size", "0"]].concat(), "must be from 1"),
+    ] {
+        let (code, output) = run(&mut sendoff(&arguments)).await;
+        assert!(code == 1 && output.contains(expected) && !output.contains("hunter2"), "{output}");
+    }
+    let (_, help) = run(sendoff(&["relay", "--help"])
+        .env("DATABASE_URL", "hunter2")
+        .env("AMQP_URL", "hunter2"))
+    .await;
+    assert!(help.contains("DATABASE_URL") && !help.contains("hunter2"));
+}

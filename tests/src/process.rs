@@ -1,0 +1,29 @@
+use std::process::{ExitStatus, Stdio};
+
+use tokio::process::{Child, Command};
+
+/// A process that a test started. Dropping it kills it.
+pub struct Process(Child);
+
+impl Process {
+    /// Starts it.
+    pub fn start(command: &mut Command) -> Self {
+        Self(command.stdin(Stdio::null()).kill_on_drop(true).spawn().unwrap())
+    }
+
+    /// Its id.
+    pub fn id(&self) -> u32 {
+        self.0.id().expect("it has ended")
+    }
+
+    /// Sends a signal, such as `KILL` or `STOP`.
+    pub async fn signal(&self, signal: &str) {
+        let kill = Command::new("kill").args(["-s", signal, &self.id().to_string()]).status();
+        assert!(kill.await.unwrap().success());
+    }
+
+    /// How it ended, if it has.
+    pub fn ended(&mut self) -> Option<ExitStatus> {
+        self.0.try_wait().unwrap()
+    }
+}

@@ -1,0 +1,46 @@
+use tokio::{
+    io::copy_bidirectional,
+    net::{TcpListener, TcpStream},
+    sync::watch,
+    task::JoinSet,
+};
+use tokio_util::task::AbortOnDropHandle;
+
+/// Stands between a client and one of the private servers, and can go silent.
+pub struct Proxy {
+    /// The server's URL, with the proxy's port.
+    pub url: String,
+    silence: watch::Sender<()>,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl Proxy {
+    /// Listens on a free loopback port.
+    pub async fn to(url: &str) -> Self {
+        let server =
+            url.rsplit('@').next().and_then(|end| end.split('/').next()).unwrap().to_owned();
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let url = url.replace(&server, &listener.local_addr().unwrap().to_string());
+        let silence = watch::Sender::new(());
+        let signal = silence.clone();
+        let accept = async move {
+            let mut connections = JoinSet::new();
+            while let Ok((mut client, _)) = listener.accept().await {
+                let (mut server, mut silenced) =
+                    (TcpStream::connect(&server).await.unwrap(), signal.subscribe());
+                connections.spawn(async move {
+                    tokio::select! {
+                        _ = copy_bidirectional(&mut client, &mut server) => {}
+                        _ = silenced.changed() => std::future::pending().await,
+                    }
+                });
+            }
+        };
+        Self { url, silence, _task: AbortOnDropHandle::new(tokio::spawn(accept)) }
+    }
+
+    /// The open connections pass nothing more, and never close. New ones work.
+    pub fn go_silent(&self) {
+        self.silence.send_replace(());
+    }
+}

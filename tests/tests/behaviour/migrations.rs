@@ -1,0 +1,54 @@
+use futures_util::future::join_all;
+use sendoff::Error;
+use sendoff_tests::{Recorder, Running, World, servers, step, steps};
+
+#[tokio::test]
+async fn migrators_that_start_together_apply_each_step_once() {
+    let name = World::new_name();
+    let migrate = async |_| World::open(&name).await.store.migrate().await.unwrap();
+    assert_eq!(join_all((0..8).map(migrate)).await.iter().sum::<usize>(), 1);
+}
+
+#[tokio::test]
+async fn a_missing_or_outdated_schema_says_what_to_run() {
+    let world = World::open(&World::new_name()).await;
+    let remedy = format!("run `sendoff migrate run --schema \"{}\"`", world.name);
+    let (mut client, pool) =
+        (world.client().await, sqlx::PgPool::connect(&servers().postgres).await.unwrap());
+    let mut errors = vec![
+        world
+            .outbox
+            .emit(&mut client.transaction().await.unwrap(), &step("a", 0))
+            .await
+            .unwrap_err(),
+        world.outbox.emit(&mut pool.begin().await.unwrap(), &step("a", 0)).await.unwrap_err(),
+        world.relay(&Recorder::default()).build().await.unwrap_err(),
+    ];
+    world.store.migrate().await.unwrap();
+    world.execute("DELETE FROM migrations").await;
+    errors.push(world.relay(&Recorder::default()).build().await.unwrap_err());
+    for error in errors {
+        assert!(matches!(&error, Error::Schema(text) if text.contains(&remedy)), "{error}");
+    }
+}
+
+#[tokio::test]
+async fn a_newer_schema_is_accepted_unless_it_needs_a_newer_library() {
+    let world = World::new().await;
+    world.execute("INSERT INTO migrations VALUES (1000, 1)").await;
+    assert_eq!(world.store.migrate().await.unwrap(), 0);
+    world.execute("INSERT INTO migrations VALUES (1001, 1001)").await;
+    assert!(world.store.check_schema().await.unwrap_err().to_string().contains("upgrade sendoff"));
+}
+
+#[tokio::test]
+async fn outboxes_in_schemas_of_any_name_keep_apart() {
+    let suffix = World::new_name();
+    for (count, name) in (1..).zip(["Orders-1", "a\"b'c\\d $$ é;", "'@schema@ @by_index@"]) {
+        let (world, broker) = (World::open(&format!("{name}{suffix}")).await, Recorder::default());
+        world.store.migrate().await.unwrap();
+        world.commit(&steps(count, 1)).await;
+        Running::relay(world.relay(&broker)).await.reach([0, count as u64, 0]).await;
+        assert_eq!(broker.confirmed().len(), count);
+    }
+}

@@ -1,0 +1,187 @@
+//! Context, traces and metrics. Each test runs on one thread, where its subscriber is the default.
+
+use std::{
+    collections::BTreeSet,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use opentelemetry::{
+    metrics::MeterProvider,
+    trace::{SpanKind, TracerProvider},
+};
+use opentelemetry_sdk::{
+    metrics::{InMemoryMetricExporter, SdkMeterProvider},
+    trace::{InMemorySpanExporter, Sampler, SdkTracerProvider},
+};
+use sendoff::{
+    DirectEmitter, Entry, Error, FailurePolicy, Measurement, Message, Metrics, Observability,
+    Principal,
+    adapter::{Journal, Progress, RelayStore},
+    rabbitmq::RabbitMq,
+};
+use sendoff_tests::{Handled, Recorder, Running, Step, World, servers, step, steps, until};
+use tracing::{Instrument, subscriber::DefaultGuard};
+use tracing_subscriber::{Layer, filter::Targets, layer::SubscriberExt};
+
+fn export_spans(root_sampler: Sampler) -> (InMemorySpanExporter, DefaultGuard) {
+    let exporter = InMemorySpanExporter::default();
+    let provider =
+        SdkTracerProvider::builder().with_sampler(Sampler::ParentBased(Box::new(root_sampler)));
+    let tracer = provider.with_simple_exporter(exporter.clone()).build().tracer("test");
+    let ours = Targets::new()
+        .with_targets(["sendoff", "behaviour"].map(|target| (target, tracing::Level::INFO)));
+    let subscriber = tracing_subscriber::registry()
+        .with(tracing_opentelemetry::layer().with_tracer(tracer).with_filter(ours));
+    (exporter, tracing::subscriber::set_default(subscriber))
+}
+
+/// Emits one step in each of two requests, and returns what their handlers found around them.
+async fn two_requests(world: &World) -> Vec<(Entry, Principal, Observability)> {
+    let mut client = world.client().await;
+    for user in ["ann", "bob"] {
+        let request = async {
+            let mut tx = client.transaction().await.unwrap();
+            world.outbox.emit(&mut tx, &step(user, 0)).await.unwrap();
+            tx.commit().await.unwrap();
+        };
+        let request =
+            Observability::new().request(format!("request-of-{user}")).unwrap().scope(request);
+        Principal::new(user)
+            .unwrap()
+            .scope(request)
+            .instrument(tracing::info_span!("request"))
+            .await;
+    }
+
+    let found = Arc::new(Mutex::new(Vec::new()));
+    let note = found.clone();
+    let consumer = world.consumer("mailer").await.on(move |msg: Message<Step>| {
+        note.lock().unwrap().push((msg.entry, Principal::current(), Observability::current()));
+        async { Ok::<_, Error>(()) }
+    });
+    let (consumer, relay) = (
+        Running::consumer(consumer).await,
+        Running::relay(world.relay(&world.broker().await)).await,
+    );
+    until("both are handled", async || found.lock().unwrap().len() == 2).await;
+    tokio::join!(consumer.stop(), relay.stop());
+    found.lock().unwrap().clone()
+}
+
+#[tokio::test]
+async fn each_handler_runs_in_the_trace_and_as_the_principal_of_its_own_request() {
+    let ((exporter, _default), world) = (export_spans(Sampler::AlwaysOn), World::new().await);
+    for (entry, principal, observability) in two_requests(&world).await {
+        assert_eq!(principal.subject_id(), entry.key());
+        assert_eq!(
+            observability.request_id(),
+            Some(&*format!("request-of-{}", entry.key().unwrap()))
+        );
+
+        let mut spans = exporter.get_finished_spans().unwrap();
+        spans.retain(|span| {
+            Some(&*span.span_context.trace_id().to_string()) == observability.trace_id()
+        });
+        spans.sort_by_key(|span| span.name.clone());
+        let [create, process, request, send] = &spans[..] else { panic!("{spans:#?}") };
+        assert_eq!(
+            [create, send, process].map(|span| (
+                &*span.name,
+                span.span_kind.clone(),
+                span.parent_span_id
+            )),
+            [
+                ("create step", SpanKind::Producer, request.span_context.span_id()),
+                ("send step", SpanKind::Client, create.span_context.span_id()),
+                ("process step", SpanKind::Consumer, create.span_context.span_id()),
+            ]
+        );
+    }
+    assert_eq!(exporter.get_finished_spans().unwrap().len(), 8, "polling makes no spans");
+}
+
+#[tokio::test]
+async fn an_unsampled_trace_goes_on_unsampled() {
+    let ((exporter, _default), world) = (export_spans(Sampler::AlwaysOff), World::new().await);
+    for (entry, _, observability) in two_requests(&world).await {
+        assert_eq!(observability.trace_id().unwrap(), entry.observability().trace_id().unwrap());
+        assert!(observability.traceparent().unwrap().ends_with("-00"));
+    }
+    assert!(exporter.get_finished_spans().unwrap().is_empty());
+}
+
+#[tokio::test]
+async fn every_instrument_is_recorded() {
+    let exporter = InMemoryMetricExporter::default();
+    let provider = SdkMeterProvider::builder().with_periodic_exporter(exporter.clone()).build();
+    let (world, metrics) = (World::new().await, Metrics::opentelemetry(&provider.meter("test")));
+    let broker =
+        RabbitMq::builder(&servers().rabbitmq).exchange(&world.name).metrics(metrics.clone());
+    let broker = broker.connect().await.unwrap();
+
+    let emitter = DirectEmitter::new(&broker)
+        .failure_policy(FailurePolicy::FailOpen)
+        .metrics(metrics.clone());
+    emitter.publish(&Entry::raw("unbound", "{}").build().unwrap()).await.unwrap();
+    let consumer =
+        world.consumer("group").await.metrics(metrics.clone()).on(Handled::default().handler());
+    let _consumer = Running::consumer(consumer).await;
+    world.commit_entries(&[Entry::raw("step", "[]").build().unwrap()]).await;
+    let relay = world.relay(&broker).metrics(metrics).retention(Duration::ZERO);
+
+    // As if a relay had crashed with the entry claimed.
+    world.store.register("default", None).await.unwrap();
+    let crashed = world.store.acquire("default", "crashed", Duration::ZERO).await.unwrap().unwrap();
+    let claimed = world.store.cut().await.unwrap().position;
+    world.store.save(&crashed, &Progress { claimed, ..Progress::default() }).await.unwrap();
+    let _relay = Running::relay(relay).await;
+
+    let expected = BTreeSet::from([
+        "outbox_batch_size",
+        "outbox_cleaned_total",
+        "outbox_consumer_rejected_total",
+        "outbox_emit_failopen_dropped_total",
+        "outbox_pending_depth",
+        "outbox_poll_duration_seconds",
+        "outbox_reclaimed_total",
+        "outbox_relayed_total",
+        "rabbitmq_publish_failed_total",
+    ]);
+    let has_all = async || {
+        provider.force_flush().unwrap();
+        let Some(last) = exporter.get_finished_metrics().unwrap().pop() else { return false };
+        last.scope_metrics()
+            .flat_map(|scope| scope.metrics())
+            .map(|metric| metric.name())
+            .collect::<BTreeSet<_>>()
+            == expected
+    };
+    until("each has a value", has_all).await;
+}
+
+#[tokio::test]
+async fn a_hook_gets_exact_counts_under_its_owner() {
+    let (world, broker, counts) =
+        (World::new().await, Recorder::default(), Arc::new(Mutex::new(Vec::new())));
+    broker.answer(|entry| match entry.key() {
+        Some("k0") => Err(sendoff::adapter::PublishError::Invalid("no".into())),
+        _ => Ok(()),
+    });
+    let note = counts.clone();
+    let hook = Metrics::new(move |owner, measurement| {
+        if let Measurement::Relayed { outcome, count } = measurement {
+            note.lock().unwrap().extend(vec![format!("{owner} {outcome:?}"); count as usize]);
+        }
+    });
+    world.commit(&steps(3, 1)).await;
+    let relay =
+        Running::relay(world.relay(&broker).max_attempts(2).metrics(hook.owner("shop"))).await;
+    relay.reach([0, 2, 1]).await;
+    relay.stop().await;
+    counts.lock().unwrap().sort();
+    assert_eq!(
+        *counts.lock().unwrap(),
+        ["shop Dead", "shop Published", "shop Published", "shop Retried"]
+    );
+}

@@ -1,0 +1,127 @@
+use sendoff::{Entry, adapter::Subscriber};
+use sendoff_tests::{
+    Handled, Process, Running, World, assert_all_arrived_in_key_order, eventually, step, steps,
+    until,
+};
+use tokio::process::Command;
+
+use crate::servers_to_oneself;
+
+fn worker(role: &str, world: &World) -> Process {
+    Process::start(Command::new(env!("CARGO_BIN_EXE_worker")).args([role, &world.name]))
+}
+
+/// The relay that holds the lease, once it has published more than `past`.
+async fn leader<'a>(world: &World, relays: &'a [Process], past: i64) -> &'a Process {
+    let owner = format!("SELECT split_part(owner, '-', 1) FROM standings WHERE position > {past}");
+    let id =
+        eventually("the relay is under way", async || world.column::<String>(&owner).await.pop())
+            .await;
+    relays.iter().find(|relay| relay.id().to_string() == id).unwrap()
+}
+
+#[tokio::test]
+async fn killing_one_leader_and_freezing_the_next_loses_and_reorders_nothing() {
+    let (_turn, world) = (servers_to_oneself().await, World::new().await);
+    world.declare("group").await;
+    let written = steps(50, 400);
+    world.commit(&written[..10_000]).await;
+    let relays = [(); 3].map(|()| worker("relay", &world));
+
+    leader(&world, &relays, 1000).await.signal("KILL").await;
+    world.commit(&written[10_000..]).await;
+    let frozen = leader(&world, &relays, 11_000).await;
+    frozen.signal("STOP").await;
+    world.commit(&[step("last", 0)]).await;
+    let third = leader(&world, &relays, 20_000).await;
+    assert_ne!(third.id(), frozen.id());
+
+    // It wakes with an old position in hand, and must not store it.
+    world
+        .execute(
+            "CREATE TABLE rewinds (position bigint);
+             CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql SET search_path FROM CURRENT AS
+                 $$ BEGIN INSERT INTO rewinds VALUES (NEW.position); RETURN NEW; END $$;
+             CREATE TRIGGER note AFTER INSERT ON progress FOR EACH ROW WHEN (NEW.position < 20001) EXECUTE FUNCTION note()",
+        )
+        .await;
+    frozen.signal("CONT").await;
+    third.signal("KILL").await;
+    world.commit(&[step("last", 1)]).await;
+    assert_eq!(leader(&world, &relays, 20_001).await.id(), frozen.id());
+    assert_eq!(world.value::<i64>("SELECT count(*) FROM rewinds").await, 0);
+
+    let arrived = world.take_raw("group", world.depth("group").await).await;
+    let arrived: Vec<_> = arrived
+        .iter()
+        .map(|message| Entry::from_envelope("", &message.data).unwrap().decode().unwrap())
+        .collect();
+    assert_all_arrived_in_key_order(
+        &[written, vec![step("last", 0), step("last", 1)]].concat(),
+        &arrived,
+    );
+}
+
+async fn world_with_work(steps: &[sendoff_tests::Step]) -> World {
+    let world = World::new().await;
+    world
+        .execute(
+            "CREATE TABLE starts (key text, n bigint); CREATE TABLE effects (key text, n bigint)",
+        )
+        .await;
+    world.declare("workers").await;
+    world.commit(steps).await;
+    Running::relay(world.relay(&world.broker().await))
+        .await
+        .reach([0, steps.len() as u64, 0])
+        .await;
+    world
+}
+
+#[tokio::test]
+async fn what_a_killed_consumer_had_begun_is_handled_by_another_and_nothing_else_is() {
+    let _turn = servers_to_oneself().await;
+    let world =
+        world_with_work(&[vec![step("hangs", 0), step("hangs", 1)], steps(10, 2)].concat()).await;
+    let (doomed, handled) = (worker("consumer", &world), Handled::default());
+    let mut redis =
+        redis::Client::open(&*sendoff_tests::servers().redis).unwrap().get_connection().unwrap();
+    let mut done = || {
+        let keys: Vec<String> =
+            redis::cmd("KEYS").arg(format!("{}:*", world.name)).query(&mut redis).unwrap();
+        let is_done = |key: &&String| {
+            redis::cmd("GET").arg(key).query::<String>(&mut redis).unwrap() == "done"
+        };
+        keys.iter().filter(is_done).count()
+    };
+    until("all but the hanging key is done", async || done() == 20).await;
+    doomed.signal("KILL").await;
+
+    let next = Running::consumer(world.consumer("workers").await.on(handled.handler())).await;
+    handled.reach(2).await;
+    next.stop().await;
+    assert_eq!(handled.steps(), [step("hangs", 0), step("hangs", 1)]);
+    assert_eq!(world.value::<i64>("SELECT count(*) FROM effects").await, 20);
+}
+
+#[tokio::test]
+async fn a_message_that_kills_its_process_is_dead_lettered_without_its_neighbours() {
+    let _turn = servers_to_oneself().await;
+    let world = world_with_work(&[vec![step("aborts", 0)], steps(8, 1)].concat()).await;
+    let (broker, mut consumer) = (world.broker().await, worker("consumer", &world));
+    let all_settled = async || {
+        if consumer.ended().is_some() {
+            consumer = worker("consumer", &world);
+        }
+        let letters = broker.dead_letters("workers", 10).await.unwrap();
+        let effects = world.value::<i64>("SELECT count(DISTINCT key) FROM effects").await;
+        (!letters.is_empty() && effects == 8).then_some(letters)
+    };
+    let letters = eventually("the poison is out of the way", all_settled).await;
+    assert_eq!(
+        Vec::from_iter(letters.iter().map(|letter| (&*letter.reason, letter.attempts))),
+        [("crashed", 5)]
+    );
+    assert_eq!(letters[0].entry().unwrap().key(), Some("aborts"));
+    assert!(world.value::<i64>("SELECT count(*) FROM starts WHERE key = 'aborts'").await <= 5);
+}

@@ -1,0 +1,174 @@
+use std::{cell::RefCell, time::Duration};
+
+use sendoff::{
+    Condition, Consumer, ConsumerHandle, Relay, RelayHandle, postgres::Postgres,
+    rabbitmq::RabbitMq, redis::RedisClaimer,
+};
+use sendoff_tests::{
+    Handled, Proxy, Recorder, Running, World, assert_all_arrived_in_key_order, dev, servers, step,
+    steps, until,
+};
+
+use crate::servers_to_oneself;
+
+/// A relay and a consumer that give up at the first failure that counts, so none may.
+struct Pipeline {
+    world: World,
+    relay: Running<RelayHandle>,
+    consumer: Running<ConsumerHandle>,
+    handled: Handled,
+}
+
+impl Pipeline {
+    async fn start() -> Self {
+        let (world, handled) = (World::new().await, Handled::default());
+        world.declare("group").await;
+        let consumer =
+            Running::consumer(world.consumer("group").await.retries(0).on(handled.handler())).await;
+        let relay = Running::relay(world.relay(&world.broker().await).max_attempts(1)).await;
+        Self { world, relay, consumer, handled }
+    }
+
+    async fn assert_each_handled_once(self, count: usize) {
+        self.handled.reach(count).await;
+        self.relay.reach([0, count as u64, 0]).await;
+        let is_healthy = async || {
+            [self.relay.handle.health(), self.consumer.handle.health()]
+                .iter()
+                .all(|health| health.condition() == Condition::Healthy)
+        };
+        until("both are healthy again", is_healthy).await;
+        assert!(self.consumer.stop().await.dead_letters(1).await.unwrap().is_empty());
+        assert_eq!(self.handled.steps().len(), count);
+    }
+}
+
+#[tokio::test]
+async fn a_crash_of_rabbitmq_in_mid_flow_is_survived() {
+    let (_turn, pipeline, written) =
+        (servers_to_oneself().await, Pipeline::start().await, steps(20, 150));
+    pipeline.world.commit(&written[..2000]).await;
+    pipeline.handled.reach(200).await;
+    dev(&["crash", "rabbitmq"]).await;
+
+    pipeline.world.commit(&written[2000..]).await;
+    let health = || [pipeline.relay.handle.health(), pipeline.consumer.handle.health()];
+    until("both notice", async || {
+        health().iter().all(|health| health.to_string().contains("rabbitmq_ready"))
+    })
+    .await;
+    assert!(health().iter().all(|health| health.is_ready()));
+    dev(&["start", "rabbitmq"]).await;
+    pipeline.assert_each_handled_once(3000).await;
+}
+
+#[tokio::test]
+async fn while_redis_restarts_deliveries_wait() {
+    let (_turn, pipeline, written) =
+        (servers_to_oneself().await, Pipeline::start().await, steps(20, 50));
+    pipeline.world.commit(&written[..500]).await;
+    pipeline.handled.reach(100).await;
+    dev(&["stop", "redis"]).await;
+
+    pipeline.world.commit(&written[500..]).await;
+    until("it notices", async || {
+        pipeline.consumer.handle.health().to_string().contains("redis_ready")
+    })
+    .await;
+    pipeline.relay.reach([0, 1000, 0]).await;
+    assert!(pipeline.consumer.handle.health().is_ready() && pipeline.handled.steps().len() <= 500);
+    dev(&["start", "redis"]).await;
+    pipeline.assert_each_handled_once(1000).await;
+}
+
+#[tokio::test]
+async fn while_postgres_restarts_the_relay_is_unready() {
+    let (_turn, pipeline, written) =
+        (servers_to_oneself().await, Pipeline::start().await, steps(20, 100));
+    pipeline.world.commit(&written[..1500]).await;
+    pipeline.handled.reach(100).await;
+    dev(&["stop", "postgres"]).await;
+
+    until("it gives up hope", async || !pipeline.relay.handle.health().is_ready()).await;
+    dev(&["start", "postgres"]).await;
+    pipeline.world.commit(&written[1500..]).await;
+    pipeline.assert_each_handled_once(2000).await;
+}
+
+#[tokio::test]
+async fn crashes_of_postgres_under_load_deliver_exactly_what_committed() {
+    let (_turn, world, broker) =
+        (servers_to_oneself().await, World::new().await, Recorder::default());
+    world.execute("CREATE TABLE orders (key text, n bigint)").await;
+    // Commits that are not flushed are lost in a crash, unless a cut has flushed them.
+    let url = format!("{}?options=-csynchronous_commit%3Doff", servers().postgres);
+    let store = Postgres::builder(&url).schema(&world.name).connect().await.unwrap();
+    let relay = Running::relay(Relay::builder(&store, &broker)).await;
+
+    let numbers = RefCell::new(0..);
+    let write = async |key: &str| -> anyhow::Result<()> {
+        let mut client = world.try_client().await?;
+        client.batch_execute("SET synchronous_commit = off").await?;
+        loop {
+            let (mut tx, n) = (client.transaction().await?, numbers.borrow_mut().next().unwrap());
+            tx.execute("INSERT INTO orders VALUES ($1, $2)", &[&key, &(n as i64)]).await?;
+            world.outbox.emit(&mut tx, &step(key, n)).await?;
+            if n % 7 != 0 {
+                tx.commit().await?;
+            }
+        }
+    };
+    for _ in 0..6 {
+        let crash = async {
+            broker.reach(broker.confirmed().len() + 200).await;
+            dev(&["crash", "postgres"]).await;
+        };
+        tokio::join!(futures_util::future::join_all(["a", "b", "c", "d"].map(write)), crash);
+        dev(&["start", "postgres"]).await;
+    }
+
+    let rows =
+        world.client().await.query("SELECT key, n FROM orders ORDER BY n", &[]).await.unwrap();
+    let committed: Vec<_> =
+        rows.iter().map(|row| step(row.get(0), row.get::<_, i64>(1) as usize)).collect();
+    relay.reach([0, committed.len() as u64, 0]).await;
+    assert_all_arrived_in_key_order(&committed, &broker.steps());
+}
+
+#[tokio::test]
+async fn connections_that_go_silent_are_replaced() {
+    let (_turn, world, handled) =
+        (servers_to_oneself().await, World::new().await, Handled::default());
+    let deadline = Duration::from_secs(2);
+    let proxies = [
+        Proxy::to(&servers().postgres).await,
+        Proxy::to(&servers().rabbitmq).await,
+        Proxy::to(&servers().redis).await,
+    ];
+    let store = Postgres::builder(&proxies[0].url)
+        .schema(&world.name)
+        .timeout(deadline)
+        .connect()
+        .await
+        .unwrap();
+    let broker = RabbitMq::builder(&format!("{}?heartbeat=2", proxies[1].url))
+        .exchange(&world.name)
+        .timeout(deadline);
+    let broker = broker.connect().await.unwrap();
+    let claimer = RedisClaimer::builder(&proxies[2].url)
+        .namespace(&world.name)
+        .timeout(deadline)
+        .connect()
+        .await
+        .unwrap();
+    let _consumer =
+        Running::consumer(Consumer::builder("group", &broker, claimer).on(handled.handler())).await;
+    let _relay = Running::relay(Relay::builder(&store, &broker)).await;
+
+    for n in 0..2 {
+        world.commit(&[step("k0", n)]).await;
+        handled.reach(n + 1).await;
+        proxies.iter().for_each(Proxy::go_silent);
+    }
+    assert_all_arrived_in_key_order(&steps(1, 2), &handled.steps());
+}
