@@ -19,9 +19,8 @@ use crate::workload::{Arrivals, ENTRIES, Order, rate};
 pub(crate) const GROUP: &str = "bench";
 const QUEUE: &str = "sendoff.bench";
 
-pub(crate) fn knob(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |v| v.parse().unwrap())
-}
+/// A default consumer's.
+const PREFETCH: u16 = 256;
 
 pub(crate) struct Amqp {
     pub(crate) broker: RabbitMq,
@@ -47,7 +46,7 @@ impl Amqp {
     pub(crate) async fn publish(&self, entries: &[Entry]) -> Result<f64> {
         let messages: Vec<_> = entries.iter().map(|entry| (entry, entry.to_envelope())).collect();
         let began = Instant::now();
-        let batches = stream::iter(messages.chunks(knob("PB", 1000))).then(|batch| {
+        let batches = stream::iter(messages.chunks(1000)).then(|batch| {
             try_join_all(batch.iter().map(|(entry, envelope)| {
                 let properties = BasicProperties::default()
                     .with_message_id(entry.id().into())
@@ -70,34 +69,26 @@ impl Amqp {
             }
             Ok(())
         });
-        confirmed.try_buffered(knob("PN", 2)).try_collect::<()>().await?;
+        confirmed.try_buffered(2).try_collect::<()>().await?;
         Ok(rate(entries.len(), began))
     }
 
-    /// The rate of consuming and acknowledging the queue. The bodies are checked afterwards.
+    /// The rate of consuming the queue, with one ack for all that have arrived together. The bodies
+    /// are checked afterwards.
     pub(crate) async fn consume(&self) -> Result<f64> {
         let (began, mut bodies) = (Instant::now(), Vec::with_capacity(ENTRIES));
-        self.channel.basic_qos(knob("PF", 256) as u16, Default::default()).await?;
+        self.channel.basic_qos(PREFETCH, Default::default()).await?;
         let consumer = self.channel.basic_consume(
             QUEUE.into(),
             "".into(),
             Default::default(),
             Default::default(),
         );
-        let mut chunks = consumer.await?.take(ENTRIES).ready_chunks(knob("CH", 256));
+        let mut chunks = consumer.await?.take(ENTRIES).ready_chunks(PREFETCH.into());
         while let Some(chunk) = chunks.next().await {
             let chunk = chunk.into_iter().collect::<Result<Vec<_>, _>>()?;
             let last = chunk.last().context("an empty chunk")?.delivery_tag;
-            if knob("MULTI", 1) == 1 {
-                self.channel.basic_ack(last, BasicAckOptions { multiple: true }).await?;
-            } else {
-                try_join_all(
-                    chunk
-                        .iter()
-                        .map(|d| self.channel.basic_ack(d.delivery_tag, Default::default())),
-                )
-                .await?;
-            }
+            self.channel.basic_ack(last, BasicAckOptions { multiple: true }).await?;
             bodies.extend(chunk.into_iter().map(|delivery| delivery.data));
         }
         let rate = rate(ENTRIES, began);

@@ -4,6 +4,7 @@ use sendoff_outbox::{
     Entry, Error, Health,
     internal::{Probe, Running},
 };
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tower::util::BoxCloneSyncService;
 
 use crate::{
@@ -52,14 +53,17 @@ impl Consumer {
     /// the shutdown timeout. Every other message goes back to the group.
     pub async fn run_until(self, signal: impl Future) -> Result<(), Error> {
         let _running = self.0.running.begin();
-        let mut dispatcher = Dispatcher::new(self.0.clone());
-        tokio::select! {
-            biased;
-            _ = signal => {}
-            never = dispatcher.run() => match never {},
-        }
-        dispatcher.shut_down().await;
-        Ok(())
+        let (dispatcher, stop) = (Dispatcher::new(self.0.clone()), CancellationToken::new());
+        // On a worker thread, where handing out tasks wakes no other thread.
+        let mut task = AbortOnDropHandle::new(tokio::spawn(dispatcher.run_until(stop.clone())));
+        let ended = tokio::select! {
+            ended = &mut task => ended,
+            () = async { drop(signal.await) } => {
+                stop.cancel();
+                task.await
+            }
+        };
+        ended.map_err(|panic| Error::backend("the subscriber", panic))
     }
 }
 

@@ -14,6 +14,7 @@ use tokio::{
     task::JoinSet,
     time::{Instant, sleep, timeout, timeout_at},
 };
+use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 
 use crate::{
@@ -56,8 +57,12 @@ impl Dispatcher {
         }
     }
 
-    /// Cancel-safe, so that [`shut_down`](Self::shut_down) can follow.
-    pub(crate) async fn run(&mut self) -> Infallible {
+    pub(crate) async fn run_until(mut self, stop: CancellationToken) {
+        stop.run_until_cancelled(self.keep_consuming()).await;
+        self.shut_down().await;
+    }
+
+    async fn keep_consuming(&mut self) -> Infallible {
         loop {
             let Err(error) = self.consume().await;
             let Shared { intake, subscription, .. } = &*self.consumer;
@@ -115,7 +120,7 @@ impl Dispatcher {
         });
     }
 
-    pub(crate) async fn shut_down(mut self) {
+    async fn shut_down(mut self) {
         self.places.close();
         let group = &self.consumer.subscription.group;
         let deadline = Instant::now() + self.consumer.shutdown_timeout;

@@ -137,12 +137,9 @@ impl World {
         Consumer::builder(group, &self.broker().await, self.claimer().await).backoff(QUICK)
     }
 
-    /// Declares a group for steps, and waits until its queue has taken a message and given it back.
-    /// A quorum queue that is younger than that may not survive a crash of the broker.
+    /// Declares a group for steps, with no consumer.
     pub async fn declare(&self, group: &str) {
         self.broker().await.setup(&Subscription::new(group, [Step::TYPE], 1)).await.unwrap();
-        self.publish_raw("", &self.queue(group), b"", Default::default()).await;
-        self.take_raw(group, 1).await;
     }
 
     /// The name of a group's queue.

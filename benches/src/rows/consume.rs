@@ -25,7 +25,6 @@ pub(super) async fn consumer() -> Result<f64> {
             seen.note([msg.entry.payload()]);
             async { Ok::<_, Infallible>(()) }
         })
-        .concurrency(crate::amqp::knob("CC", 32))
         .build()
         .await?;
     let began = Instant::now();

@@ -1,17 +1,12 @@
 //! A business transaction that inserts one row with a prepared statement, on 8 connections.
 
-use std::{
-    ops::Range,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{ops::Range, time::Instant};
 
 use anyhow::Result;
 use deadpool_postgres::{Manager, Pool};
 use futures_util::future::try_join_all;
-use sendoff::{Event, Outbox};
-use sqlx::Connection;
-use tokio::{sync::Barrier, time::timeout};
+use sendoff::{Event, Outbox, Transaction, postgres::Postgres};
+use sqlx::Connection as _;
 use tokio_postgres::{NoTls, types::Type};
 
 use crate::{
@@ -21,8 +16,8 @@ use crate::{
 
 /// It divides the number of keys, so each key has one writer.
 const CONNECTIONS: usize = 8;
-const ROUNDS: usize = 15;
-const PER_ROUND: usize = 8000;
+const ROUNDS: usize = 31;
+const PER_ROUND: usize = 4000;
 const INSERT: &str = "INSERT INTO bench.orders VALUES ($1, $2)";
 
 /// How the application reaches the database.
@@ -45,10 +40,12 @@ pub(super) async fn run(driver: Driver) -> Result<[f64; 2]> {
     // Short rounds on tables that keep growing, because a disk's speed drifts within seconds.
     let (outbox, total) = (Outbox::new(&store), ROUNDS * PER_ROUND);
     let (mut with, mut without) = (0..total, total..2 * total);
+    let connect = || try_join_all((0..CONNECTIONS).map(|_| Connection::open(driver)));
+    let (mut ours, mut baseline) = (connect().await?, connect().await?);
     let rates = super::alternate(
         ROUNDS,
-        async || place_orders(driver, &mut with, Some(&outbox)).await,
-        async || place_orders(driver, &mut without, None).await,
+        async || place_orders(&mut ours, &mut with, Some(&outbox)).await,
+        async || place_orders(&mut baseline, &mut without, None).await,
     );
     let rates = rates.await?;
 
@@ -58,7 +55,7 @@ pub(super) async fn run(driver: Driver) -> Result<[f64; 2]> {
 }
 
 async fn place_orders(
-    driver: Driver,
+    connections: &mut Vec<Connection>,
     numbers: &mut Range<usize>,
     outbox: Option<&Outbox>,
 ) -> Result<f64> {
@@ -66,72 +63,85 @@ async fn place_orders(
     for number in numbers.take(PER_ROUND) {
         shares[number % CONNECTIONS].push((number as i64, Order::new(number)));
     }
-    let connected = Arc::new(Barrier::new(CONNECTIONS + 1));
-    let writers = shares
-        .map(|orders| tokio::spawn(write(driver, orders, outbox.cloned(), connected.clone())));
-    let all_connected = timeout(Duration::from_secs(30), connected.wait());
-    let began = all_connected.await.map(|_| Instant::now())?;
-    try_join_all(writers).await?.into_iter().collect::<Result<()>>()?;
+    let began = Instant::now();
+    let writers = connections.drain(..).zip(shares).map(|(mut connection, orders)| {
+        let outbox = outbox.cloned();
+        tokio::spawn(async move {
+            for (id, order) in orders {
+                connection.place(id, &order, outbox.as_ref()).await?;
+            }
+            Ok(connection)
+        })
+    });
+    *connections = try_join_all(writers).await?.into_iter().collect::<Result<_>>()?;
     Ok(rate(PER_ROUND, began))
 }
 
-async fn write(
-    driver: Driver,
-    orders: Vec<(i64, Order)>,
-    outbox: Option<Outbox>,
-    connected: Arc<Barrier>,
-) -> Result<()> {
-    let url = std::env::var("DATABASE_URL")?;
-    match driver {
-        Driver::Deadpool | Driver::Sql => {
-            let mut client =
-                Pool::builder(Manager::new(url.parse()?, NoTls)).build()?.get().await?;
-            connected.wait().await;
-            for (id, order) in orders {
+enum Connection {
+    Deadpool { client: deadpool_postgres::Object, emits_in_sql: bool },
+    TokioPostgres(tokio_postgres::Client, tokio_postgres::Statement),
+    Sqlx(sqlx::PgConnection),
+}
+
+impl Connection {
+    async fn open(driver: Driver) -> Result<Self> {
+        let url = std::env::var("DATABASE_URL")?;
+        Ok(match driver {
+            Driver::Deadpool | Driver::Sql => Self::Deadpool {
+                client: Pool::builder(Manager::new(url.parse()?, NoTls)).build()?.get().await?,
+                emits_in_sql: matches!(driver, Driver::Sql),
+            },
+            Driver::TokioPostgres => {
+                let client = database::connect().await?;
+                let insert = client.prepare(INSERT).await?;
+                Self::TokioPostgres(client, insert)
+            }
+            Driver::Sqlx => Self::Sqlx(sqlx::PgConnection::connect(&url).await?),
+        })
+    }
+
+    async fn place(&mut self, id: i64, order: &Order, outbox: Option<&Outbox>) -> Result<()> {
+        match self {
+            Self::Deadpool { client, emits_in_sql } => {
                 let mut tx = client.transaction().await?;
                 tx.execute(&tx.prepare_cached(INSERT).await?, &[&id, &order.note]).await?;
-                match (&outbox, driver) {
-                    (Some(_), Driver::Sql) => {
-                        let emit = "SELECT sendoff.emit($1, $2::json, aggregate_id => $3)";
-                        let emit =
-                            tx.prepare_typed_cached(emit, &[const { Type::TEXT }; 3]).await?;
-                        tx.execute(
-                            &emit,
-                            &[&Order::TYPE, &serde_json::to_string(&order)?, &order.key()],
-                        )
-                        .await?;
-                    }
-                    (Some(outbox), _) => drop(outbox.emit(&mut tx, &order).await?),
-                    (None, _) => {}
+                if *emits_in_sql && outbox.is_some() {
+                    let emit = "SELECT sendoff.emit($1, $2::json, aggregate_id => $3)";
+                    let emit = tx.prepare_typed_cached(emit, &[const { Type::TEXT }; 3]).await?;
+                    tx.execute(
+                        &emit,
+                        &[&Order::TYPE, &serde_json::to_string(order)?, &order.key()],
+                    )
+                    .await?;
+                } else {
+                    emit(outbox, &mut tx, order).await?;
                 }
                 tx.commit().await?;
             }
-        }
-        Driver::TokioPostgres => {
-            let mut client = database::connect().await?;
-            let insert = client.prepare(INSERT).await?;
-            connected.wait().await;
-            for (id, order) in orders {
+            Self::TokioPostgres(client, insert) => {
                 let mut tx = client.transaction().await?;
-                tx.execute(&insert, &[&id, &order.note]).await?;
-                if let Some(outbox) = &outbox {
-                    outbox.emit(&mut tx, &order).await?;
-                }
+                tx.execute(&*insert, &[&id, &order.note]).await?;
+                emit(outbox, &mut tx, order).await?;
                 tx.commit().await?;
             }
-        }
-        Driver::Sqlx => {
-            let mut connection = sqlx::PgConnection::connect(&url).await?;
-            connected.wait().await;
-            for (id, order) in orders {
+            Self::Sqlx(connection) => {
                 let mut tx = connection.begin().await?;
                 sqlx::query(INSERT).bind(id).bind(&order.note).execute(&mut *tx).await?;
-                if let Some(outbox) = &outbox {
-                    outbox.emit(&mut tx, &order).await?;
-                }
+                emit(outbox, &mut tx, order).await?;
                 tx.commit().await?;
             }
         }
+        Ok(())
+    }
+}
+
+async fn emit(
+    outbox: Option<&Outbox>,
+    tx: &mut impl Transaction<Postgres>,
+    order: &Order,
+) -> Result<()> {
+    if let Some(outbox) = outbox {
+        outbox.emit(tx, order).await?;
     }
     Ok(())
 }

@@ -6,7 +6,7 @@ use std::{
 use serde::Serialize;
 use uuid::Uuid;
 
-use super::{Entry, EntryError, StoredEntry};
+use super::{Entry, EntryError, StoredEntry, rules};
 use crate::{Event, FailurePolicy, Observability, Principal};
 
 /// Builds an [`Entry`]. It has no setter for the principal or the trace: [`build`](Self::build)
@@ -36,29 +36,35 @@ impl Entry {
             aggregate_type: E::AGGREGATE_TYPE.map(str::to_owned),
             payload: serde_json::to_vec(event)
                 .map_err(|error| EntryError::NotJson(error.to_string())),
-            ..Self::raw(E::TYPE, Vec::new())
+            ..EntryBuilder::new(E::TYPE.to_owned())
         }
     }
 
     /// Starts an entry whose payload is already JSON.
     pub fn raw(event_type: impl Into<String>, payload: impl Into<Vec<u8>>) -> EntryBuilder {
-        EntryBuilder {
+        let payload = payload.into();
+        let payload = rules::check_json(&payload).map(|()| payload);
+        EntryBuilder { payload, ..EntryBuilder::new(event_type.into()) }
+    }
+}
+
+impl EntryBuilder {
+    fn new(event_type: String) -> Self {
+        Self {
             id: None,
-            event_type: event_type.into(),
+            event_type,
             version: 1,
             topic: None,
             key: None,
             aggregate_type: None,
-            payload: Ok(payload.into()),
+            payload: Ok(Vec::new()),
             metadata: BTreeMap::new(),
             occurred_at: None,
             created_at: None,
             failure_policy: None,
         }
     }
-}
 
-impl EntryBuilder {
     /// Replaces the generated id. It must be unique in the journal.
     pub fn id(mut self, id: impl Into<String>) -> Self {
         self.id = Some(id.into());
@@ -116,7 +122,7 @@ impl EntryBuilder {
     /// Captures the ambient context and validates.
     pub fn build(self) -> Result<Entry, EntryError> {
         let now = SystemTime::now();
-        let entry = Entry::try_from(StoredEntry {
+        let entry = Entry::with_json_payload(StoredEntry {
             // Time-ordered ids keep inserts at the right edge of the id index.
             id: self.id.unwrap_or_else(|| format!("evt-{}", Uuid::now_v7().simple())),
             event_type: self.event_type,

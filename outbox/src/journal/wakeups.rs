@@ -24,7 +24,8 @@ struct Signals {
 impl Wakeups {
     /// An entry was written, and its transaction will probably commit soon.
     pub fn emitted(&self) {
-        self.0.emitted.send_replace(());
+        // It fails, at no cost, when no follower runs in this process.
+        let _ = self.0.emitted.send(());
     }
 
     /// A transaction with entries has committed.

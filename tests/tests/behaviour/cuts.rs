@@ -26,7 +26,7 @@ async fn read_on(store: &Postgres, position: &mut Position) -> Vec<String> {
 fn bulk(prefix: &str, count: usize) -> String {
     format!(
         "SELECT append_all(array_agg('{prefix}-' || n), array_agg('t'::text), array_agg('t'::text), NULL, NULL, NULL, NULL, NULL,
-                           array_agg(now()::text), array_agg(now()::text), array_agg(1), array_agg('{{}}'::bytea))
+                           array_agg(now()), array_agg(now()), array_agg(1), array_agg('{{}}'::bytea))
          FROM generate_series(1, {count}) n"
     )
 }
@@ -197,7 +197,7 @@ async fn a_sequence_that_went_back_fails_emit_and_says_how_to_mend_it() {
 }
 
 #[tokio::test]
-async fn rows_restored_with_another_clusters_transaction_ids_get_one_position() {
+async fn a_journal_restored_with_another_clusters_transaction_ids_misses_nothing() {
     let world = World::new().await;
     let (slow, mut position) = (world.client().await, 0);
     slow.batch_execute(&format!("BEGIN; {}", bulk("late", 1))).await.unwrap();
@@ -206,8 +206,8 @@ async fn rows_restored_with_another_clusters_transaction_ids_get_one_position() 
     slow.batch_execute("COMMIT").await.unwrap();
     world.execute(&bulk("uncut", 1)).await;
 
-    // All ids are from this cluster's future, and the late one collides with that of a cut row.
-    world.execute("UPDATE entries SET xid = '9000000000'; UPDATE cuts SET open_xids = '{9000000000}', open_after = '{0}'").await;
+    // After a restore, the ids that the head remembers may lie in this cluster's future.
+    world.execute("UPDATE cuts SET open_xids = '{9000000000}', open_after = '{0}'").await;
     world.execute(&bulk("new", 1)).await;
     assert_eq!(read_on(&world.store, &mut position).await, ["late-1", "uncut-1", "new-1"]);
 }

@@ -47,6 +47,13 @@ impl Pipeline {
 async fn a_crash_of_rabbitmq_in_mid_flow_is_survived() {
     let (_turn, pipeline, written) =
         (servers_to_oneself().await, Pipeline::start().await, steps(20, 150));
+    // RabbitMQ 3.10 records a new quorum queue lazily, and does not restart one that it has not.
+    dev(&[
+        "rabbitmqctl",
+        "eval",
+        "[dets:sync(Table) || Table <- dets:all()], catch mnesia:sync_log().",
+    ])
+    .await;
     pipeline.world.commit(&written[..2000]).await;
     pipeline.handled.reach(200).await;
     dev(&["crash", "rabbitmq"]).await;

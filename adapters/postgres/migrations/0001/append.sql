@@ -17,24 +17,23 @@ FROM @schema@.cuts ORDER BY last_position DESC LIMIT 1;
 
 -- The library's way in. It trusts its arguments, which an `Entry` has validated; SQL uses emit().
 CREATE FUNCTION @schema@.append(
-    _id text, _event_type text, _topic text, _key text, _aggregate_type text, _metadata text,
-    _principal text, _observability text, _occurred_at text, _created_at text, _version integer,
-    _payload bytea
+    _id text, _event_type text, _topic text, _key text, _aggregate_type text, _metadata json,
+    _principal json, _observability json, _occurred_at timestamptz, _created_at timestamptz,
+    _version integer, _payload bytea
 ) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO @schema@.entries (
         seq, id, event_type, topic, key, aggregate_type, metadata, principal, observability,
         occurred_at, created_at, version, payload)
     VALUES (
-        (TABLE @schema@.draw), _id, _event_type, _topic, _key, _aggregate_type, _metadata::json,
-        _principal::json, _observability::json, _occurred_at::timestamptz,
-        _created_at::timestamptz, _version, _payload);
+        (TABLE @schema@.draw), _id, _event_type, _topic, _key, _aggregate_type, _metadata,
+        _principal, _observability, _occurred_at, _created_at, _version, _payload);
 END $$;
 
+-- The same for a batch, with one array per column.
 CREATE FUNCTION @schema@.append_all(
-    _id text[], _event_type text[], _topic text[], _key text[], _aggregate_type text[],
-    _metadata text[], _principal text[], _observability text[], _occurred_at text[],
-    _created_at text[], _version integer[], _payload bytea[]
+    text[], text[], text[], text[], text[], json[], json[], json[], timestamptz[], timestamptz[],
+    integer[], bytea[]
 ) RETURNS void LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     first_seq bigint := (TABLE @schema@.draw);
@@ -43,10 +42,9 @@ BEGIN
         seq, id, event_type, topic, key, aggregate_type, metadata, principal, observability,
         occurred_at, created_at, version, payload)
     SELECT CASE n WHEN 1 THEN first_seq ELSE nextval('@schema@.entries_seq') END,
-           id, event_type, topic, key, aggregate_type, metadata::json, principal::json,
-           observability::json, occurred_at::timestamptz, created_at::timestamptz, version, payload
-    FROM unnest(_id, _event_type, _topic, _key, _aggregate_type, _metadata, _principal,
-                _observability, _occurred_at, _created_at, _version, _payload)
+           id, event_type, topic, key, aggregate_type, metadata, principal, observability,
+           occurred_at, created_at, version, payload
+    FROM unnest($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)
          WITH ORDINALITY AS entry(id, event_type, topic, key, aggregate_type, metadata, principal,
                                   observability, occurred_at, created_at, version, payload, n)
     ORDER BY n;

@@ -6,18 +6,21 @@ $$;
 CREATE FUNCTION @schema@.uncut(mark bigint, open_xids xid8[], open_after bigint[], most integer)
 RETURNS TABLE (seq bigint, bytes integer, created_at timestamptz) LANGUAGE sql STABLE AS $$
     SELECT * FROM (
-        -- Late commits. An open transaction is not looked at, however much it has written.
-        SELECT late.*
-        FROM unnest(open_xids, open_after) AS writer(xid, after),
-             LATERAL (
-                 SELECT e.seq, @schema@.size_of(e.payload, e.metadata), e.created_at FROM @schema@.entries e
-                 WHERE (e.xid, e.seq) > (writer.xid, writer.after)
-                   AND (e.xid, e.seq) <= (writer.xid, mark)
-                   -- Rows restored from another cluster may share an id with this one's writers.
-                   AND NOT EXISTS (SELECT FROM @schema@.cuts c WHERE c.seqs @> e.seq OFFSET 0)
-                 ORDER BY e.xid, e.seq LIMIT most
-             ) late
-        WHERE writer.xid <> ALL (ARRAY(SELECT pg_snapshot_xip(pg_current_snapshot())))
+        -- Late commits lie in the holes between cuts. Those are looked at only when a transaction
+        -- that could have filled them has ended, so an open one costs nothing, however large.
+        (SELECT late.*
+         FROM (SELECT int8range(min(after), mark, '(]') AS span
+               FROM unnest(open_xids, open_after) AS writer(xid, after)
+               WHERE xid <> ALL (ARRAY(SELECT pg_snapshot_xip(pg_current_snapshot())))
+               HAVING count(*) > 0) ended,
+              unnest(multirange(span) - (SELECT coalesce(range_agg(run), '{}')
+                                         FROM @schema@.cuts c, unnest(c.seqs) run
+                                         WHERE c.seqs && span)) hole,
+              LATERAL (SELECT e.seq, @schema@.size_of(e.payload, e.metadata), e.created_at
+                       FROM @schema@.entries e
+                       WHERE e.seq >= lower(hole) AND e.seq < upper(hole) ORDER BY e.seq) late
+         -- The loops above run in seq order. Sorting first would read all of a huge commit each time.
+         LIMIT most)
         UNION ALL
         (SELECT e.seq, @schema@.size_of(e.payload, e.metadata), e.created_at FROM @schema@.entries e
          WHERE e.seq > mark ORDER BY e.seq LIMIT most)

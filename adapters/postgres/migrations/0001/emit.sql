@@ -32,14 +32,14 @@ LANGUAGE sql AS $$
                 ELSE value END
 $$;
 
--- Returns it as RFC 3339, whatever the session's date style and time zone.
-CREATE FUNCTION @schema@.checked_time(field text, value timestamptz) RETURNS text LANGUAGE sql AS $$
+CREATE FUNCTION @schema@.checked_time(field text, value timestamptz) RETURNS timestamptz
+LANGUAGE sql AS $$
     SELECT CASE WHEN value <= '0001-01-01Z' OR value >= '9999-01-01Z'
-                THEN @schema@.refuse(field, 'must be after 0001-01-01 and before 9999-01-01')
-                ELSE to_char(value AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"') END
+                THEN @schema@.refuse(field, 'must be after 0001-01-01 and before 9999-01-01')::timestamptz
+                ELSE value END
 $$;
 
-CREATE FUNCTION @schema@.checked_metadata(metadata jsonb) RETURNS text LANGUAGE plpgsql STRICT AS $$
+CREATE FUNCTION @schema@.checked_metadata(metadata jsonb) RETURNS json LANGUAGE plpgsql STRICT AS $$
 DECLARE
     label record;
     keys  integer := 0;
@@ -64,7 +64,7 @@ BEGIN
                        || @schema@.checked_length('metadata value', label.value #>> '{}', 4096);
     END LOOP;
     PERFORM @schema@.checked_length('metadata', whole, 65536);
-    RETURN nullif(metadata::text, '{}');
+    RETURN nullif(metadata, '{}')::json;
 END $$;
 
 -- Emits an event in the current transaction, and returns its id.
@@ -89,8 +89,8 @@ CREATE FUNCTION @schema@.emit(
 ) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     built_at      timestamptz := clock_timestamp();
-    principal     text;
-    observability text;
+    principal     json;
+    observability json;
     done          text;
 BEGIN
     IF event_type IS NULL THEN

@@ -1,7 +1,6 @@
 -- Append only: delivery never updates an entry.
 CREATE TABLE @schema@.entries (
     seq            bigint PRIMARY KEY, -- the order of writing, which is not the order of commits
-    xid            xid8 NOT NULL DEFAULT pg_current_xact_id(), -- finds transactions that commit late
     occurred_at    timestamptz NOT NULL,
     created_at     timestamptz NOT NULL,
     version        integer NOT NULL,
@@ -15,7 +14,6 @@ CREATE TABLE @schema@.entries (
     observability  json,
     payload        bytea NOT NULL
 );
-CREATE INDEX entries_xid ON @schema@.entries (xid, seq);
 -- Never cache it: cuts rely on numbers being drawn in rising order across connections.
 CREATE SEQUENCE @schema@.entries_seq CACHE 1 OWNED BY @schema@.entries.seq;
 

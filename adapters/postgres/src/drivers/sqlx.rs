@@ -1,30 +1,39 @@
-use sendoff_outbox::{Commit, Entry, Error, Transaction};
-use sqlx::{AssertSqlSafe, Connection, postgres::PgDatabaseError};
+use sendoff_outbox::{BoxError, Commit, Entry, Error, Transaction};
+use sqlx::{
+    AssertSqlSafe, Connection, Encode, Type,
+    encode::IsNull,
+    postgres::{PgArgumentBuffer, PgDatabaseError, PgTypeInfo, types::Oid},
+};
 
 use crate::{
     Postgres,
-    append::Arguments,
+    append::Argument,
     errors::{ServerError, classify},
 };
+
+impl Type<sqlx::Postgres> for Argument {
+    // Never sent: `produces` names each argument's own type.
+    fn type_info() -> PgTypeInfo {
+        <[u8] as Type<sqlx::Postgres>>::type_info()
+    }
+}
+
+impl Encode<'_, sqlx::Postgres> for Argument {
+    fn encode_by_ref(&self, out: &mut PgArgumentBuffer) -> Result<IsNull, BoxError> {
+        Encode::<sqlx::Postgres>::encode(self.bytes.as_deref(), out)
+    }
+
+    fn produces(&self) -> Option<PgTypeInfo> {
+        Some(PgTypeInfo::with_oid(Oid(self.kind.oid())))
+    }
+}
 
 impl Transaction<Postgres> for sqlx::Transaction<'_, sqlx::Postgres> {
     async fn append(&mut self, store: &Postgres, entries: &[Entry]) -> Result<(), Error> {
         let is_named = self.cached_statements_size() > 0;
         let (sql, arguments) = store.0.statements.bind(entries, is_named)?;
         let query = sqlx::query(AssertSqlSafe(sql.clone())).persistent(is_named);
-        let query = match arguments {
-            Arguments::One { texts, version, payload } => texts
-                .into_iter()
-                .fold(query, |query, text| query.bind(text))
-                .bind(version)
-                .bind(payload),
-            Arguments::Many { texts, versions, payloads } => {
-                let query = texts.iter().fold(query, |query, texts| {
-                    query.bind(texts.iter().map(Option::as_deref).collect::<Vec<_>>())
-                });
-                query.bind(versions).bind(payloads)
-            }
-        };
+        let query = arguments.into_iter().fold(query, |query, argument| query.bind(argument));
         query.execute(&mut **self).await.map(drop).map_err(|error| {
             let server = error.as_database_error().and_then(|error| error.try_downcast_ref());
             let server = server.map(|error: &PgDatabaseError| ServerError {

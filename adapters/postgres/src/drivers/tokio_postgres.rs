@@ -1,26 +1,27 @@
-use sendoff_outbox::{Commit, Entry, Error, Transaction};
-use tokio_postgres::types::{ToSql, Type};
+use bytes::BytesMut;
+use sendoff_outbox::{BoxError, Commit, Entry, Error, Transaction};
+use tokio_postgres::types::{IsNull, ToSql, Type, to_sql_checked};
 
-use crate::{Postgres, append::Arguments, errors::from_tokio_postgres};
+use crate::{Postgres, append::Argument, errors::from_tokio_postgres};
 
-fn params<'a>(arguments: &'a Arguments<'_>) -> Vec<(&'a (dyn ToSql + Sync), Type)> {
-    match arguments {
-        Arguments::One { texts, version, payload } => (texts.iter())
-            .map(|text| (text as _, Type::TEXT))
-            .chain([(version as _, Type::INT4), (payload as _, Type::BYTEA)])
-            .collect(),
-        Arguments::Many { texts, versions, payloads } => (texts.iter())
-            .map(|texts| (texts as _, Type::TEXT_ARRAY))
-            .chain([(versions as _, Type::INT4_ARRAY), (payloads as _, Type::BYTEA_ARRAY)])
-            .collect(),
+impl ToSql for Argument {
+    fn to_sql(&self, kind: &Type, out: &mut BytesMut) -> Result<IsNull, BoxError> {
+        self.bytes.as_deref().to_sql(kind, out)
     }
+
+    fn accepts(_: &Type) -> bool {
+        true
+    }
+
+    to_sql_checked!();
 }
 
 /// For code that shares its transaction by reference: pass `&mut &tx`.
 impl Transaction<Postgres> for &tokio_postgres::Transaction<'_> {
     async fn append(&mut self, store: &Postgres, entries: &[Entry]) -> Result<(), Error> {
         let (sql, arguments) = store.0.statements.bind(entries, false)?;
-        let written = self.execute_typed(sql, &params(&arguments)).await;
+        let params = arguments.each_ref().map(|argument| (argument as _, argument.kind.clone()));
+        let written = self.execute_typed(sql, &params).await;
         written.map(drop).map_err(|error| from_tokio_postgres(&store.0.connections.schema, error))
     }
 }
@@ -43,9 +44,10 @@ impl Transaction<Postgres> for deadpool_postgres::Transaction<'_> {
             return (**self).append(store, entries).await;
         }
         let (sql, arguments) = store.0.statements.bind(entries, true)?;
-        let (values, types): (Vec<_>, Vec<_>) = params(&arguments).into_iter().unzip();
-        let write =
-            async { self.execute(&self.prepare_typed_cached(sql, &types).await?, &values).await };
+        let types = arguments.each_ref().map(|argument| argument.kind.clone());
+        let write = async {
+            self.execute_raw(&self.prepare_typed_cached(sql, &types).await?, &arguments).await
+        };
         write
             .await
             .map(drop)
