@@ -1,1 +1,10 @@
-//! x
+//! Compiles the code in the manual.
+
+#[doc = include_str!("../../README.md")]
+mod readme {}
+
+#[doc = include_str!("../../docs/getting-started.md")]
+mod getting_started {}
+
+#[doc = include_str!("../../docs/monitoring.md")]
+mod monitoring {}

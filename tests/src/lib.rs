@@ -1,6 +1,8 @@
 //! What the end-to-end tests share. They need the servers that `./dev test` starts.
 
+#[cfg(doctest)]
 mod compile_fail;
+#[cfg(doctest)]
 mod documentation;
 mod events;
 mod process;
