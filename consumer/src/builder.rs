@@ -37,7 +37,7 @@ impl ConsumerBuilder {
             subscriber,
             router: Router::default(),
             middleware: Vec::new(),
-            concurrency: 32,
+            concurrency: 64,
             prefetch: None,
             shutdown_timeout: Duration::from_secs(25),
         }
@@ -91,14 +91,14 @@ impl ConsumerBuilder {
     }
 
     /// The most handlers that run at once. A delivery that waits to retry takes no place.
-    /// Default: 32.
+    /// Default: 64.
     pub fn concurrency(mut self, handlers: usize) -> Self {
         self.concurrency = handlers;
         self
     }
 
     /// The most messages that this replica takes from the broker before settling them.
-    /// Default: eight times the concurrency.
+    /// Default: four times the concurrency.
     pub fn prefetch(mut self, messages: u16) -> Self {
         self.prefetch = Some(messages);
         self
@@ -116,7 +116,7 @@ impl ConsumerBuilder {
     pub async fn build(self) -> Result<Consumer, Error> {
         self.validate()?;
         let prefetch =
-            self.prefetch.unwrap_or((self.concurrency * 8).try_into().unwrap_or(u16::MAX));
+            self.prefetch.unwrap_or((self.concurrency * 4).try_into().unwrap_or(u16::MAX));
         let subscription = Subscription::new(&self.base.group, &self.router.topics, prefetch);
         let base = self.base.build()?;
         self.subscriber.setup(&subscription).await?;

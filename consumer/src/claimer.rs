@@ -16,7 +16,8 @@ pub trait Claimer: Send + Sync + 'static {
     /// Extends the lease. Returns `false` if the ticket no longer holds it.
     async fn renew(&self, ticket: &Ticket, lease: Duration) -> Result<bool, Error>;
 
-    /// Marks the entry done for `remember`. Returns `false` if the ticket no longer holds the lease.
+    /// Marks the entry done for `remember`. Returns `false` if it is done already, or another
+    /// ticket has its lease.
     async fn commit(&self, ticket: &Ticket, remember: Duration) -> Result<bool, Error>;
 
     /// Forgets the entry, abandoned leases included. Returns `false` if the ticket no longer holds

@@ -32,7 +32,6 @@ fn tickets<const N: usize>(key: &str) -> [Ticket; N] {
 async fn a_claim_has_one_holder_until_it_is_done(claimer: &impl Claimer) {
     let [first, second] = &tickets("held");
     let claim = async |ticket| claimer.claim(ticket, LONG, 0).await.unwrap();
-    assert!(!claimer.commit(first, LONG).await.unwrap(), "a commit needs a claim");
     assert_eq!([claim(first).await, claim(first).await], [Claim::Acquired; 2]);
     assert_eq!(claim(second).await, Claim::Busy);
     assert_holds_nothing(claimer, second).await;
@@ -69,8 +68,7 @@ async fn a_lapsed_lease_passes_on_and_is_counted(claimer: &impl Claimer) {
 
 async fn success_is_forgotten_in_time(claimer: &impl Claimer) {
     let [first, second] = &tickets("forgotten");
-    claimer.claim(first, LONG, 0).await.unwrap();
-    assert!(claimer.commit(first, BRIEF).await.unwrap());
+    assert!(claimer.commit(first, BRIEF).await.unwrap(), "a commit outlives the loss of its lease");
     let claim =
         async || (claimer.claim(second, LONG, 0).await.unwrap() == Claim::Acquired).then_some(());
     eventually("the success is forgotten", claim).await;

@@ -53,7 +53,7 @@ pub enum Error {
     /// A new follower found history, and guessing where to start would skip or repeat events.
     #[error(
         "`{0}` is new and the journal already holds entries; say where it starts with \
-         `start_at(Start::Beginning)` or `start_at(Start::Now)`"
+         `start_at`, or `--start-at`: at the beginning, or now"
     )]
     StartRequired(String),
 

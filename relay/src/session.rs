@@ -31,6 +31,8 @@ const CROWDING_PATIENCE: Duration = Duration::from_millis(100);
 /// While a waiting topic reads this close behind, the relay's own pass stands still: the topic
 /// could never catch up with a position that moves during each of its reads.
 const CLOSING_IN: Position = 10_000;
+/// Only a new session learns which keys a person's discards have freed.
+const RECOUNT_INTERVAL: Duration = Duration::from_secs(10);
 const OUTAGE: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
 
 pub(crate) async fn run(
@@ -41,7 +43,11 @@ pub(crate) async fn run(
     let Tenure { lease, mut batches } = tenure;
     let mut session = Session::resume(relay, &lease).await?;
     let mut closing_in = false;
+    let recount_at = Instant::now() + RECOUNT_INTERVAL;
     while !stop.is_cancelled() {
+        if session.window.holds_too_many_keys() && Instant::now() > recount_at {
+            break;
+        }
         session.start_publishes();
         session.start_store_call(true);
         if session.topic_read.is_none() {
@@ -170,7 +176,9 @@ impl<'a> Session<'a> {
     fn start_publishes(&mut self) {
         self.paused_until.take_if(|until| *until <= Instant::now());
         let limit = self.relay.policy.batch_size.div_ceil(CONCURRENT_PUBLISHES);
-        while self.paused_until.is_none() && self.publishes.len() < CONCURRENT_PUBLISHES {
+        // After a timeout, the link may just be too slow for several at once.
+        let most = if self.relay.publishes.failures() > 0 { 1 } else { CONCURRENT_PUBLISHES };
+        while self.paused_until.is_none() && self.publishes.len() < most {
             let (strands, entries) = self.window.start_batch(limit);
             if entries.is_empty() {
                 break;

@@ -84,6 +84,9 @@ impl Claimer for MemoryClaimer {
     }
 
     async fn commit(&self, ticket: &Ticket, remember: Duration) -> Result<bool, Error> {
+        lock(&self.0)
+            .entry(ticket.key.clone())
+            .or_insert_with(|| leased(ticket, Duration::ZERO, 0));
         self.as_holder(ticket, |_| Some(Standing::Done { until: Instant::now() + remember }))
     }
 

@@ -7,6 +7,7 @@ use sendoff_outbox::{
     Check, Error,
     internal::{Probe, describe, ensure, within},
 };
+use tokio::time::timeout;
 use tokio_postgres::{
     Config, NoTls, Row, SimpleQueryMessage,
     config::Host,
@@ -20,6 +21,8 @@ use crate::{
 
 const URL_FORM: &str = "the PostgreSQL URL must look like postgres://user:password@host:5432/database, \
                         with any @ / ? or % in the password percent-encoded";
+
+const CANCEL_DEADLINE: Duration = Duration::from_secs(5);
 
 pub(crate) type Params<'a> = [(&'a (dyn ToSql + Sync), Type)];
 
@@ -162,7 +165,14 @@ struct Borrowed(Option<Arc<Object>>);
 
 impl Drop for Borrowed {
     fn drop(&mut self) {
-        drop(self.0.take().and_then(Arc::into_inner).map(Object::take));
+        let Some(client) = self.0.take().and_then(Arc::into_inner).map(Object::take) else {
+            return;
+        };
+        // A backend that waits for a lock does not notice that its client has gone.
+        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+            let token = client.cancel_token();
+            runtime.spawn(async move { timeout(CANCEL_DEADLINE, token.cancel_query(NoTls)).await });
+        }
     }
 }
 

@@ -5,7 +5,7 @@ use std::{
     convert::Infallible,
     sync::{
         Arc, OnceLock,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, AtomicUsize, Ordering},
     },
     time::Duration,
 };
@@ -42,6 +42,7 @@ struct Line {
     wakeups: Wakeups,
     mark: String,
     unsent: Notify,
+    writes: AtomicUsize,
     has_committed: AtomicBool,
 }
 
@@ -52,6 +53,7 @@ impl Hints {
             wakeups: Wakeups::default(),
             mark: format!("{:016x}", fastrand::u64(..)),
             unsent: Notify::new(),
+            writes: AtomicUsize::new(0),
             has_committed: AtomicBool::new(false),
         });
         let sender = AbortOnDropHandle::new(tokio::spawn(line.clone().keep_sending()));
@@ -68,7 +70,9 @@ impl Hints {
 
     pub(crate) fn emitted(&self) {
         self.line.wakeups.emitted();
-        self.line.unsent.notify_one();
+        if self.line.writes.fetch_add(1, Ordering::Relaxed) == 0 {
+            self.line.unsent.notify_one();
+        }
     }
 
     pub(crate) fn committed(&self) {
@@ -88,8 +92,10 @@ impl Line {
         loop {
             self.unsent.notified().await;
             let committed = self.has_committed.swap(false, Ordering::Relaxed);
+            // Under a steady flow, followers are polling quickly anyway.
+            let is_busy = self.writes.swap(0, Ordering::Relaxed) > 20;
             self.send(if committed { COMMITTED } else { EMITTED }).await;
-            sleep(COALESCE).await;
+            sleep(if is_busy { 5 * COALESCE } else { COALESCE }).await;
         }
     }
 

@@ -24,16 +24,23 @@ pub(crate) async fn keep_settling(
     mut queue: mpsc::UnboundedReceiver<Settlement>,
 ) {
     let (mut unsettled, mut batch) = (Unsettled::default(), Vec::new());
-    while queue.recv_many(&mut batch, usize::MAX).await > 0 {
+    // Acks that are ahead of their turn sit out one round, in which the gap usually closes.
+    let mut sat_out = 0;
+    while sat_out > 0 || queue.recv_many(&mut batch, usize::MAX).await > 0 {
         // Tasks that were woken together with the first get to add theirs.
         tokio::task::yield_now().await;
         batch.extend(std::iter::from_fn(|| queue.try_recv().ok()));
-        batch.iter().for_each(|settlement| unsettled.remove(settlement.tag));
-        let result = broker.0.receiver.run(write(&channel, &batch, unsettled.first())).await;
+        batch[sat_out..].iter().for_each(|settlement| unsettled.remove(settlement.tag));
+        let first = unsettled.first();
+        let early: Vec<_> =
+            batch.extract_if(sat_out.., |it| !it.requeue && it.tag > first).collect();
+
+        let result = broker.0.receiver.run(write(&channel, &batch, first)).await;
         let result = result.map_err(|error| error.to_string());
         for written in batch.drain(..).filter_map(|settlement| settlement.written) {
             let _ = written.send(result.clone());
         }
+        (sat_out, batch) = (early.len(), early);
         // A requeue that was not written would be swept up by a later ack of all before it.
         if result.is_err() {
             drop(queue);

@@ -46,7 +46,7 @@ impl Batcher {
             steps.sort_by_key(|step| step.action);
             let reused = self.connection.is_some();
             let mut answers = self.send(&script, &steps).await;
-            // The server may have closed an idle connection, and every step is safe to repeat.
+            // The server may have closed an idle connection, and a repeated step is at worst refused.
             if reused && answers.as_ref().is_err_and(|error| !error.is_timeout()) {
                 answers = self.send(&script, &steps).await;
             }

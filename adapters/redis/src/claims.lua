@@ -33,7 +33,9 @@ local function claim(key, owner, expiry, tolerated)
 end
 
 local function as_holder(step, key, value, owner, expiry)
-  if not value or value ~= owner and holder_of(value) ~= owner then
+  -- A success is worth remembering even if the server has lost the lease.
+  local holds = value == owner or value and holder_of(value) == owner or not value and step == 'commit'
+  if not holds then
     return REFUSED
   elseif step == 'commit' then
     redis.call('SET', key, 'done', 'PX', expiry)

@@ -31,6 +31,8 @@ use crate::{Failure, Held, Hold, Outcome, Progress, Resumed, builder::Policy, ta
 
 const MIN_SPAN: usize = 8192;
 const FRESH_BYTES: usize = 32 << 20;
+/// So that a publish fits its deadline on a slow link too.
+const PUBLISH_BYTES: usize = 512 << 10;
 const HELD_BYTES: usize = 16 << 20;
 /// Past this, reading pauses until entries are retried or discarded, so memory stays bounded.
 const MAX_HELD_KEYS: usize = 250_000;
@@ -78,7 +80,11 @@ impl Window {
         self.lane.span() < span
             && self.unsaved.holds.len() + self.unsaved.outcomes.len() < span
             && self.strands.loads.fresh.bytes < FRESH_BYTES
-            && self.held_keys.len() < MAX_HELD_KEYS
+            && !self.holds_too_many_keys()
+    }
+
+    pub(crate) fn holds_too_many_keys(&self) -> bool {
+        self.held_keys.len() >= MAX_HELD_KEYS
     }
 
     /// Takes the next stretch of the journal.
@@ -94,8 +100,8 @@ impl Window {
     }
 
     pub(crate) fn next_topic_read(&mut self) -> Option<TopicRead> {
-        let has_room = self.strands.loads.fresh.bytes < 2 * FRESH_BYTES
-            && self.held_keys.len() < MAX_HELD_KEYS;
+        let has_room =
+            self.strands.loads.fresh.bytes < 2 * FRESH_BYTES && !self.holds_too_many_keys();
         has_room.then(|| self.topics.next_read(self.lane.read))?
     }
 
@@ -150,7 +156,9 @@ impl Window {
     /// Up to `limit` entries that may be published now, each of another strand.
     pub(crate) fn start_batch(&mut self, limit: usize) -> (Vec<Strand>, Vec<Entry>) {
         let (mut strands, mut entries) = (Vec::new(), Vec::new());
+        let mut bytes = 0;
         while entries.len() < limit
+            && bytes < PUBLISH_BYTES
             && let Some((strand, slot)) = self.strands.start_next()
         {
             let gate = match slot.origin {
@@ -161,6 +169,7 @@ impl Window {
                 (Err(row), _) => self.fail(&strand, &row.error, Setback::Fatal),
                 (_, Err((wait, reason))) => self.fail(&strand, &reason, Setback::Postponed(wait)),
                 (Ok(entry), Ok(())) => {
+                    bytes += entry.size();
                     strands.push(strand);
                     entries.push(entry);
                 }
@@ -307,7 +316,7 @@ impl Window {
         let Progress { position, claimed, holds, failures, releases, outcomes, .. } = &self.unsaved;
         (*position, *claimed) != (self.lane.position(), self.lane.read)
             || holds.len() + failures.len() + releases.len() + outcomes.len() > 0
-            || self.topics.has_unsaved()
+            || self.topics.has_unsaved(self.lane.position())
     }
 
     /// Everything that changed since the last save began, and what to count once it is saved.
@@ -340,7 +349,7 @@ impl Window {
 
     /// What keeps entries from flowing, for a health check.
     pub(crate) fn obstacle(&self) -> Option<String> {
-        if self.held_keys.len() >= MAX_HELD_KEYS {
+        if self.holds_too_many_keys() {
             return Some(format!("{MAX_HELD_KEYS} keys are held; retry or discard dead entries"));
         }
         self.topics.summary()

@@ -146,17 +146,20 @@ impl Topics {
         probes.min()
     }
 
-    pub(super) fn has_unsaved(&self) -> bool {
-        self.waiting.values().any(|waiting| waiting.has_recovered() || waiting.has_moved())
+    pub(super) fn has_unsaved(&self, relay: Position) -> bool {
+        self.waiting.values().any(|waiting| waiting.has_recovered() || waiting.has_moved(relay))
     }
 
     pub(super) fn write_changes(&mut self, progress: &mut Progress) {
+        let relay = progress.position;
         for (topic, _) in self.waiting.extract_if(|_, waiting| waiting.has_recovered()) {
             tracing::info!(topic, "the topic has caught up");
             progress.recovered_topics.push(topic);
         }
-        for (topic, waiting) in self.waiting.iter_mut().filter(|(_, waiting)| waiting.has_moved()) {
-            let (position, reason) = (waiting.lane.position(), waiting.reason.clone());
+        for (topic, waiting) in
+            self.waiting.iter_mut().filter(|(_, waiting)| waiting.has_moved(relay))
+        {
+            let (position, reason) = (waiting.position(relay), waiting.reason.clone());
             waiting.saved_position = Some(position);
             progress.waiting_topics.push(WaitingTopic { topic: topic.clone(), position, reason });
         }
@@ -196,7 +199,13 @@ impl Waiting {
         matches!(self.gate, Gate::Open) && self.lane.span() == 0
     }
 
-    fn has_moved(&self) -> bool {
-        self.saved_position != Some(self.lane.position())
+    /// Never past the relay's own position. An entry of the topic may still be unconfirmed there,
+    /// and after a restart the relay's own pass would leave it to this one.
+    fn position(&self, relay: Position) -> Position {
+        self.lane.position().min(relay)
+    }
+
+    fn has_moved(&self, relay: Position) -> bool {
+        self.saved_position != Some(self.position(relay))
     }
 }

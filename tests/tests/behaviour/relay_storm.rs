@@ -36,8 +36,9 @@ async fn storm(fixture: &impl StoreFixture<Store: RelayStore>, seed: u64, longes
             Err(PublishError::Refused("full".into()))
         }
         500.. if closed.remove(entry.topic()) => Ok(()),
-        _ if closed.contains(entry.topic()) => Err(PublishError::Unroutable),
         10..15 => Err(PublishError::Unavailable("down".into())),
+        80..200 if !closed.is_empty() => Err(PublishError::Unavailable("down".into())),
+        _ if closed.contains(entry.topic()) => Err(PublishError::Unroutable),
         20..80 => Err(PublishError::Invalid("bad".into())),
         _ => Ok(()),
     });

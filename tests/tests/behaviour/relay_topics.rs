@@ -4,9 +4,9 @@ use lapin::{
     options::QueueDeclareOptions,
     types::{AMQPValue, FieldTable},
 };
-use sendoff::Entry;
+use sendoff::{Entry, adapter::PublishError};
 use sendoff_tests::{
-    Handled, Running, Step, World, assert_all_arrived_in_key_order, step, steps, until,
+    Handled, Recorder, Running, Step, World, assert_all_arrived_in_key_order, step, steps, until,
 };
 
 use crate::relay::states;
@@ -110,4 +110,24 @@ async fn journal_only_and_droppable_topics_never_wait() {
         states(&world).await,
         ["published journal_only", "published dropped", "published confirmed"]
     );
+}
+
+#[tokio::test]
+async fn entries_that_were_unconfirmed_when_their_topic_began_to_wait_survive_a_restart() {
+    let (world, broker, written) = (World::new().await, Recorder::default(), steps(1000, 1));
+    broker.answer(|entry| match entry.key().unwrap()[1..].parse().unwrap() {
+        0..250 => Err(PublishError::Unavailable("down".into())),
+        _ => Err(PublishError::Unroutable),
+    });
+    world.commit(&written).await;
+    let relay = Running::relay(world.relay(&broker)).await;
+    until("the topic waits", async || {
+        !relay.handle.status().await.unwrap().waiting_topics.is_empty()
+    })
+    .await;
+    relay.stop().await;
+
+    broker.answer(|_| Ok(()));
+    Running::relay(world.relay(&broker)).await.reach([0, 1000, 0]).await;
+    assert_all_arrived_in_key_order(&written, &broker.steps());
 }

@@ -135,12 +135,15 @@ BEGIN
     RETURN NEXT;
 END $$;
 
--- Locks the relay for a person's change to a dead entry, and returns the entry's position.
-CREATE FUNCTION @schema@.lock_dead(_id text, relay text) RETURNS bigint LANGUAGE plpgsql AS $$
+-- Locks the relay for a person's change to a dead entry, and returns the entry's position. The
+-- relay stands still until that transaction ends.
+CREATE FUNCTION @schema@.lock_dead(_id text, _relay text) RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    _position bigint := (SELECT position FROM @schema@.outbox WHERE id = _id AND relay = _relay AND state = 'dead');
 BEGIN
-    UPDATE @schema@.followers SET revision = revision + 1 WHERE name = relay;
-    RETURN (SELECT o.position FROM @schema@.outbox o
-            WHERE o.id = _id AND o.relay = lock_dead.relay AND o.state = 'dead');
+    UPDATE @schema@.followers SET revision = revision + 1 WHERE name = _relay AND _position IS NOT NULL;
+    -- Someone else may have decided while this waited for the lock.
+    RETURN (SELECT position FROM @schema@.held WHERE position = _position AND follower = _relay AND dead);
 END $$;
 
 -- Gives a dead entry fresh attempts. Returns whether it was dead.

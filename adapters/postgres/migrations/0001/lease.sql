@@ -33,7 +33,7 @@ END $$;
 -- `ttl` seconds. A NULL position or claim stays as it is.
 CREATE FUNCTION @schema@.advance(
     _follower text, _epoch bigint, ttl float8, _position bigint, _claimed bigint
-) RETURNS void LANGUAGE plpgsql @by_index@ AS $$
+) RETURNS void LANGUAGE plpgsql @by_index@ SET lock_timeout = '5s' AS $$
 BEGIN
     PERFORM FROM @schema@.followers WHERE name = _follower AND epoch = _epoch FOR NO KEY UPDATE;
     IF NOT FOUND THEN
@@ -55,7 +55,7 @@ END $$;
 -- Returns no row while another owner's lease is live.
 CREATE FUNCTION @schema@.acquire(_follower text, _owner text, ttl float8)
 RETURNS TABLE (new_epoch bigint, resume_after bigint, reclaimed bigint)
-LANGUAGE plpgsql @by_index@ AS $$
+LANGUAGE plpgsql @by_index@ SET lock_timeout = '5s' AS $$
 DECLARE
     standing @schema@.standings;
     locked   boolean;
@@ -91,4 +91,20 @@ BEGIN
     IF FOUND THEN
         PERFORM @schema@.advance(_follower, _epoch + 1, 0, NULL, NULL);
     END IF;
+END $$;
+
+-- Retires a relay that no longer runs, so that retention stops waiting for it. What it has not
+-- published, it never will. Returns whether there was one of this name.
+CREATE FUNCTION @schema@.forget(relay text) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM FROM @schema@.followers WHERE name = relay FOR UPDATE;
+    IF (SELECT lease_until > clock_timestamp() FROM @schema@.standings WHERE name = relay) THEN
+        RAISE 'the relay "%" is running', relay USING HINT = 'Stop all its replicas first.';
+    END IF;
+    DELETE FROM @schema@.held WHERE follower = relay;
+    DELETE FROM @schema@.waiting_topics WHERE follower = relay;
+    DELETE FROM @schema@.outcomes WHERE follower = relay;
+    DELETE FROM @schema@.progress WHERE follower = relay;
+    DELETE FROM @schema@.followers WHERE name = relay;
+    RETURN FOUND;
 END $$;

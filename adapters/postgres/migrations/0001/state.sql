@@ -65,7 +65,11 @@ DECLARE
     first_held bigint;
     behind  bigint := (SELECT min(position) FROM @schema@.waiting_topics WHERE follower = _relay);
 BEGIN
-    SELECT * INTO STRICT relay FROM @schema@.relays WHERE name = _relay;
+    SELECT * INTO relay FROM @schema@.relays WHERE name = _relay;
+    IF NOT FOUND THEN
+        RAISE 'no relay is named "%"', _relay
+        USING HINT = (SELECT 'There are: ' || string_agg(name, ', ') FROM @schema@.relays);
+    END IF;
     SELECT * INTO head FROM @schema@.head;
 
     SELECT count(*), ARRAY[min(u.created_at)] INTO uncut, created
