@@ -116,7 +116,10 @@ impl Topics {
     /// The read of the topic that has gone longest without one. `read` is the relay's own.
     pub(super) fn next_read(&mut self, read: Position) -> Option<TopicRead> {
         for waiting in self.waiting.values_mut() {
-            if matches!(waiting.gate, Gate::Opening { .. }) && waiting.lane.read >= read {
+            // A topic from an earlier session may have nothing left to probe with.
+            let may_open =
+                matches!(waiting.gate, Gate::Opening { .. } | Gate::Closed { probes: 0, .. });
+            if may_open && waiting.lane.read >= read {
                 waiting.gate = Gate::Open;
             }
         }

@@ -148,9 +148,10 @@ async fn a_newer_version_waits_for_a_newer_replica_and_an_unknown_type_ends_as_a
 async fn shutdown_finishes_running_handlers_and_starts_none_of_the_prefetched() {
     let (world, started, gate) =
         (World::new().await, Handled::default(), Arc::new(Semaphore::new(0)));
-    let consumer =
-        Running::consumer(world.consumer("group").await.concurrency(10).on(gated(&started, &gate)))
-            .await;
+    let consumer = Running::consumer(
+        world.consumer("group").await.concurrency(10).prefetch(50).on(gated(&started, &gate)),
+    )
+    .await;
     send(&world, &entries(&steps(50, 1))).await;
     started.reach(10).await;
     until("all are prefetched", async || world.depth("group").await == 0).await;
@@ -200,7 +201,8 @@ async fn one_key_runs_one_at_a_time_beside_other_keys() {
 async fn a_delivery_that_waits_to_retry_takes_no_place() {
     let (world, calls) = (World::new().await, Handled::default());
     let (noted, hour) = (calls.clone(), Duration::from_secs(3600));
-    let consumer = world.consumer("group").await.concurrency(1).backoff(Backoff::new(hour, hour));
+    let consumer =
+        world.consumer("group").await.concurrency(1).prefetch(5).backoff(Backoff::new(hour, hour));
     let consumer = consumer.on(move |msg: Message<Step>| {
         noted.note(msg.event);
         async { Err("not now") }
