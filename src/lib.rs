@@ -19,17 +19,17 @@
 //! ```
 
 pub use sendoff_consumer::{
-    Cause, ClaimPolicy, Consumer, ConsumerBase, ConsumerBaseBuilder, ConsumerBuilder,
-    ConsumerHandle, DeadLetter, DeliveryOutcome, Disposition, HandlerService, Message, Permanent,
-    PermanentError, Reason, Settled, SettlementResult, layers,
+    Catalog, Cause, ClaimPolicy, Consumer, ConsumerBase, ConsumerBaseBuilder, ConsumerBuilder,
+    ConsumerHandle, DeadLetter, DeliveryOutcome, Disposition, HandlerService, Message, Middleware,
+    Permanent, PermanentError, Reason, Settled, SettlementResult, layers,
 };
 #[cfg(feature = "memory")]
 pub use sendoff_memory as memory;
 pub use sendoff_outbox::{
     Backoff, BoxError, Check, Condition, DirectEmitter, DiscardPublisher, DurabilityMode, Entry,
     EntryBuilder, EntryError, Error, Event, FailurePolicy, Health, Measurement, Metrics,
-    NoopWriter, Observability, Outbox, OutboxBuilder, PollPhase, Principal, RelayOutcome, Start,
-    Token, Transaction, WriterEmitter, limits,
+    NoopWriter, Observability, Outbox, OutboxBuilder, PollPhase, Principal, RelayOutcome,
+    Sensitive, Start, Token, Transaction, WriterEmitter, entity, limits,
 };
 #[cfg(feature = "postgres")]
 pub use sendoff_postgres as postgres;
@@ -41,16 +41,29 @@ pub use sendoff_relay::{
     DeadEntry, Relay, RelayBuilder, RelayHandle, State, StateError, Status, WaitingTopic,
 };
 
+/// Read models that apply each event of the journal exactly once, and can be rebuilt from it.
+pub mod projection {
+    pub use sendoff_consumer::projection::{
+        Coordinator, CoordinatorBuilder, CoordinatorHandle, Fault, InlineProjection, Phase,
+        Projection, ProjectionStatus, RebuildRequest, RebuildStatus, Rebuilding, Reducer,
+        ResetHook, SideEffects, Strategy, Tx, TxHandler,
+    };
+}
+
 /// The traits that stores, brokers and claimers implement, and the types in their signatures.
 pub mod adapter {
     pub use async_trait::async_trait;
+    pub use sendoff_consumer::projection::{
+        Checkpoint, CheckpointStore, Database, Driver, ExclusiveDriver, Move, ProjectionStates,
+        RowKey, Session, Table, TableChange, Track,
+    };
     pub use sendoff_consumer::{
         Acker, Claim, Claimer, Deliveries, Delivery, Subscriber, Subscription, Ticket,
     };
     pub use sendoff_outbox::{
-        AnyTransaction, Batch, BatchWriter, Commit, Durable, Emitter, Head, IntoEmitter, Journal,
-        Lease, Position, PublishError, Publisher, ReadLimit, Record, StoredEntry, Unreadable,
-        Wakeups, Writer,
+        AnyConnection, AnyTransaction, Batch, BatchWriter, Commit, Durable, Emitter, Head, Inline,
+        IntoEmitter, Journal, Lease, Position, PublishError, Publisher, ReadLimit, Record,
+        ReplaySource, Selection, StoredEntry, Unreadable, Wakeups, Writer,
     };
     pub use sendoff_relay::{
         Due, DueCursor, Failure, Held, Hold, Outcome, Progress, Pruned, RelayStore, Resumed,

@@ -6,17 +6,12 @@ use sendoff_outbox::{
     internal::{check_duration, check_setting_name, ensure},
 };
 use serde::de::DeserializeOwned;
-use tower::{Layer, Service, ServiceExt, service_fn, util::BoxCloneSyncService};
+use tower::{Layer, service_fn};
 
 use crate::{
-    Consumer, ConsumerBaseBuilder, Message, Subscriber, Subscription, base::base_settings,
-    consumer::Shared, layers, router::Router,
+    Catalog, Consumer, ConsumerBaseBuilder, HandlerService, Message, Middleware, Subscriber,
+    Subscription, base::base_settings, consumer::Shared, middleware::Stack, router::Router,
 };
-
-/// The service that a consumer's middleware wraps: its handlers, and any middleware added later.
-pub type HandlerService = BoxCloneSyncService<Entry, (), BoxError>;
-
-type Middleware = Box<dyn FnOnce(HandlerService) -> HandlerService + Send>;
 
 /// Builds a [`Consumer`].
 #[must_use]
@@ -24,7 +19,7 @@ pub struct ConsumerBuilder {
     base: ConsumerBaseBuilder,
     subscriber: Arc<dyn Subscriber>,
     router: Router,
-    middleware: Vec<Middleware>,
+    middleware: Stack,
     concurrency: usize,
     prefetch: Option<u16>,
     shutdown_timeout: Duration,
@@ -36,8 +31,8 @@ impl ConsumerBuilder {
             base,
             subscriber,
             router: Router::default(),
-            middleware: Vec::new(),
             concurrency: 64,
+            middleware: Stack::default(),
             prefetch: None,
             shutdown_timeout: Duration::from_secs(25),
         }
@@ -77,16 +72,14 @@ impl ConsumerBuilder {
 
     /// Wraps all handlers in tower middleware, which runs once per attempt, under the claim. The
     /// first layer added is the outermost.
-    pub fn layer<L>(mut self, layer: L) -> Self
-    where
-        L: Layer<HandlerService> + Send + 'static,
-        L::Service: Service<Entry, Response = (), Error: Into<BoxError>, Future: Send + 'static>
-            + Send
-            + 'static,
-    {
-        self.middleware.push(Box::new(move |inner| {
-            HandlerService::new(layers::Shared::new(layer.layer(inner)).map_err(Into::into))
-        }));
+    pub fn layer(mut self, layer: impl Middleware) -> Self {
+        self.middleware.push(layer);
+        self
+    }
+
+    /// Lifts old versions of events, with the catalog's upcasters, to those that the handlers take.
+    pub fn catalog(mut self, catalog: &Catalog) -> Self {
+        self.router.catalog = catalog.clone();
         self
     }
 
@@ -124,7 +117,7 @@ impl ConsumerBuilder {
         let router = Arc::new(self.router);
         let routes = router.clone();
         let handlers = HandlerService::new(service_fn(move |entry| routes.call(entry)));
-        let handlers = self.middleware.into_iter().rfold(handlers, |inner, wrap| wrap(inner));
+        let handlers = self.middleware.wrap(handlers);
         Ok(Consumer(Arc::new(Shared {
             service: base.layer(handlers),
             base,

@@ -5,6 +5,7 @@
 
 mod base;
 mod builder;
+mod catalog;
 mod claimer;
 #[cfg(feature = "conformance")]
 pub mod conformance;
@@ -12,8 +13,10 @@ mod consumer;
 mod dispatch;
 pub mod layers;
 mod message;
+mod middleware;
 mod outcome;
 mod permanent;
+pub mod projection;
 mod receipt;
 mod router;
 mod settlement;
@@ -21,11 +24,13 @@ mod subscriber;
 mod turn;
 
 pub use base::{ConsumerBase, ConsumerBaseBuilder};
-pub use builder::{ConsumerBuilder, HandlerService};
+pub use builder::ConsumerBuilder;
+pub use catalog::Catalog;
 pub use claimer::{Claim, Claimer, Ticket};
 pub use consumer::{Consumer, ConsumerHandle};
 pub use layers::claim::ClaimPolicy;
 pub use message::Message;
+pub use middleware::{HandlerService, Middleware};
 pub use outcome::{Cause, DeliveryOutcome, Disposition, Reason};
 pub use permanent::{Permanent, PermanentError};
 pub use settlement::{Settled, SettlementResult};

@@ -1,5 +1,7 @@
 use sendoff_outbox::{Entry, Event};
-use serde::Serialize;
+use serde::{Serialize, de::DeserializeOwned};
+
+use crate::{Permanent, PermanentError};
 
 /// What a handler receives.
 #[derive(Clone, Debug)]
@@ -9,6 +11,12 @@ pub struct Message<E> {
     pub event: E,
     /// Its id, metadata, principal and times.
     pub entry: Entry,
+}
+
+impl<E: DeserializeOwned> Message<E> {
+    pub(crate) fn decode(entry: Entry) -> Result<Self, PermanentError> {
+        Ok(Self { event: entry.decode().permanent()?, entry })
+    }
 }
 
 impl<E: Event + Serialize> Message<E> {

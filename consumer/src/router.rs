@@ -7,7 +7,7 @@ use futures_util::{FutureExt, future::BoxFuture};
 use sendoff_outbox::{BoxError, Entry, Event};
 use serde::de::DeserializeOwned;
 
-use crate::{Message, Permanent};
+use crate::{Catalog, Message};
 
 type Handler = Box<dyn Fn(Entry) -> BoxFuture<'static, Result<(), BoxError>> + Send + Sync>;
 
@@ -16,6 +16,7 @@ type Handler = Box<dyn Fn(Entry) -> BoxFuture<'static, Result<(), BoxError>> + S
 pub(crate) struct Router {
     by_type: HashMap<&'static str, BTreeMap<u32, Handler>>,
     by_topic: HashMap<String, Handler>,
+    pub(crate) catalog: Catalog,
     pub(crate) topics: BTreeSet<String>,
     /// The first type or topic that was given two handlers.
     pub(crate) doubled: Option<String>,
@@ -33,7 +34,7 @@ impl Router {
         let decoding = move |entry: Entry| {
             let handler = handler.clone();
             async move {
-                let call = handler(Message { event: entry.decode().permanent()?, entry });
+                let call = handler(Message::decode(entry)?);
                 call.await
             }
             .boxed()
@@ -62,21 +63,33 @@ impl Router {
         }
     }
 
-    /// The typed handler of the entry's version or the next newer one. Only an entry whose type has
-    /// no typed handler goes to its topic's: a newer version must not be swallowed there.
-    pub(crate) fn find(&self, entry: &Entry) -> Result<&Handler, String> {
-        let (event_type, version) = (entry.event_type(), entry.version());
-        match self.by_type.get(event_type) {
-            Some(versions) => versions.range(version..).next().map(|(_, handler)| handler),
-            None => self.by_topic.get(entry.topic()),
+    /// The typed handler of the entry's version or the next newer one, with the version that it
+    /// takes. Only an entry whose type has no typed handler goes to its topic's: a newer version
+    /// must not be swallowed there.
+    pub(crate) fn find(&self, entry: &Entry) -> Result<(u32, &Handler), String> {
+        match self.by_type.get(entry.event_type()) {
+            Some(versions) => by_version(versions, entry),
+            None => self.by_topic.get(entry.topic()).map(|handler| (entry.version(), handler)),
         }
-        .ok_or_else(|| format!("the group has no handler for version {version} of `{event_type}`"))
+        .ok_or_else(|| unhandled(entry))
     }
 
     pub(crate) fn call(&self, entry: Entry) -> BoxFuture<'static, Result<(), BoxError>> {
-        match self.find(&entry) {
-            Ok(handler) => handler(entry),
-            Err(problem) => std::future::ready(Err(problem.into())).boxed(),
-        }
+        let call = || {
+            let (version, handler) = self.find(&entry)?;
+            Ok::<_, BoxError>(handler(self.catalog.lift(entry, version)?))
+        };
+        call().unwrap_or_else(|error| std::future::ready(Err(error)).boxed())
     }
+}
+
+pub(crate) fn by_version<'a, T>(
+    versions: &'a BTreeMap<u32, T>,
+    entry: &Entry,
+) -> Option<(u32, &'a T)> {
+    versions.range(entry.version()..).next().map(|(version, handler)| (*version, handler))
+}
+
+pub(crate) fn unhandled(entry: &Entry) -> String {
+    format!("there is no handler for version {} of `{}`", entry.version(), entry.event_type())
 }

@@ -61,6 +61,23 @@ pub enum Error {
     #[error("another replica has taken over the lease")]
     LeaseLost,
 
+    /// A rebuild of the projection is already requested or running.
+    #[error("`{0}` is being rebuilt already; wait for that to finish")]
+    RebuildRunning(String),
+
+    /// A projection cannot do what was asked, or its rebuild failed.
+    #[error("the projection `{name}` {problem}")]
+    Projection {
+        /// Its name.
+        name: String,
+        /// What stands in the way.
+        problem: String,
+    },
+
+    /// The projection did not apply the entry in time.
+    #[error("the projection `{0}` has not applied the entry yet; its status says why")]
+    WaitTimedOut(String),
+
     /// No connection could be made, or the server did not answer in time.
     #[error("cannot reach {server}: {}", describe(&**source))]
     Unreachable {

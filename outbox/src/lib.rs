@@ -9,6 +9,7 @@ pub mod conformance;
 mod context;
 mod durability;
 mod emit;
+pub mod entity;
 mod entry;
 mod error;
 mod event;
@@ -17,6 +18,7 @@ mod journal;
 mod json;
 mod metrics;
 mod publisher;
+mod sensitive;
 mod settings;
 mod sync;
 mod text;
@@ -25,18 +27,21 @@ pub use backoff::Backoff;
 pub use context::{Observability, Principal};
 pub use durability::{DurabilityMode, Durable};
 pub use emit::{
-    AnyTransaction, BatchWriter, Commit, DirectEmitter, Emitter, FailurePolicy, IntoEmitter,
-    NoopWriter, Outbox, OutboxBuilder, Token, Transaction, Writer, WriterEmitter,
+    AnyConnection, AnyTransaction, BatchWriter, Commit, DirectEmitter, Emitter, FailurePolicy,
+    Inline, IntoEmitter, NoopWriter, Outbox, OutboxBuilder, Token, Transaction, Writer,
+    WriterEmitter,
 };
 pub use entry::{Entry, EntryBuilder, EntryError, StoredEntry, limits};
 pub use error::{BoxError, Error};
 pub use event::Event;
 pub use health::{Check, Condition, Health};
 pub use journal::{
-    Batch, Head, Journal, Lease, Position, ReadLimit, Record, Start, Unreadable, Wakeups,
+    Batch, Head, Journal, Lease, Position, ReadLimit, Record, ReplaySource, Selection, Start,
+    Unreadable, Wakeups,
 };
 pub use metrics::{Measurement, Metrics, PollPhase, RelayOutcome};
 pub use publisher::{DiscardPublisher, PublishError, Publisher};
+pub use sensitive::Sensitive;
 
 /// What sendoff's own crates share. Not part of the public API.
 #[doc(hidden)]

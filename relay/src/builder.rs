@@ -160,6 +160,7 @@ impl RelayBuilder {
             lease_ttl: self.lease,
             poll_interval: self.poll_interval,
             read_limit: self.policy.read_limit(),
+            only: None,
             metrics: metrics.clone(),
         };
         Ok(Relay(Arc::new(Shared {

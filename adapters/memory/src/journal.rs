@@ -10,15 +10,20 @@ use crate::{MemoryStore, relay_store::Aside, store::State};
 
 #[derive(Default)]
 pub(crate) struct Follower {
+    is_projection: bool,
     epoch: u64,
     /// The owner, and when its lease ends.
-    lease: Option<(String, Instant)>,
+    pub(crate) lease: Option<(String, Instant)>,
     pub(crate) position: Position,
     pub(crate) claimed: Position,
     pub(crate) aside: Aside,
 }
 
 impl Follower {
+    pub(crate) fn projection_at(position: Position) -> Self {
+        Self { is_projection: true, position, ..Self::default() }
+    }
+
     pub(crate) fn live_owner(&self) -> Option<&str> {
         self.lease
             .as_ref()
@@ -82,7 +87,10 @@ impl Journal for MemoryStore {
         if state.followers.contains_key(follower) {
             return Ok(());
         }
-        if start.is_none() && !state.followers.is_empty() && !state.entries.is_empty() {
+        if start.is_none()
+            && state.followers.values().any(|other| !other.is_projection)
+            && !state.entries.is_empty()
+        {
             return Err(Error::StartRequired(follower.to_owned()));
         }
         let position = if start == Some(Start::Now) { state.head } else { 0 };
@@ -107,7 +115,10 @@ impl Journal for MemoryStore {
         follower.epoch += 1;
         follower.lease = Some((owner.to_owned(), Instant::now() + ttl));
         let (epoch, position) = (follower.epoch, follower.position);
-        let reclaimed = std::mem::replace(&mut follower.claimed, position).saturating_sub(position);
+        let reclaimed = follower.claimed.saturating_sub(position);
+        if !follower.is_projection {
+            follower.claimed = position;
+        }
         Ok(Some(Lease { follower: name.to_owned(), epoch, ttl, position, reclaimed }))
     }
 

@@ -6,9 +6,11 @@
 mod broker;
 mod claimer;
 mod journal;
+mod projections;
 mod relay_store;
 mod store;
 
 pub use broker::MemoryBroker;
 pub use claimer::MemoryClaimer;
+pub use projections::Memory;
 pub use store::{MemoryStore, MemoryTransaction};

@@ -224,8 +224,9 @@ impl RelayStore for MemoryStore {
             follower.aside.waiting.values().map(|topic| topic.position).chain([follower.position])
         });
         let slowest = positions.min().unwrap_or(0);
-        let is_due = |position: &Position, (_, committed_at): &mut (Entry, Instant)| {
+        let is_due = |position: &Position, (entry, committed_at): &mut (Entry, Instant)| {
             committed_at.elapsed() >= retention
+                && !state.projections.keep(entry.event_type())
                 && !state
                     .followers
                     .values()
@@ -235,6 +236,9 @@ impl RelayStore for MemoryStore {
             state.entries.extract_if(after + 1..after.max(slowest) + 1, is_due).collect();
         for (position, (entry, _)) in &gone {
             state.ids.remove(entry.id());
+            let through =
+                state.projections.pruned_through.entry(entry.event_type().to_owned()).or_default();
+            *through = (*through).max(*position);
             for follower in state.followers.values_mut() {
                 follower.aside.with_outcome.remove(position);
             }

@@ -11,7 +11,10 @@ use sendoff_outbox::{
 };
 use tokio::time::Instant;
 
-use crate::journal::Follower;
+use crate::{
+    journal::Follower,
+    projections::{Pending, Projections},
+};
 
 /// A journal in this process. Clones share it.
 #[derive(Clone, Default)]
@@ -28,6 +31,7 @@ pub(crate) struct State {
     /// Those of open transactions too.
     pub(crate) ids: HashSet<String>,
     pub(crate) followers: HashMap<String, Follower>,
+    pub(crate) projections: Projections,
 }
 
 /// A transaction of a [`MemoryStore`]. Dropping it rolls it back.
@@ -35,6 +39,7 @@ pub(crate) struct State {
 pub struct MemoryTransaction {
     store: MemoryStore,
     entries: Vec<Entry>,
+    pub(crate) pending: Pending,
 }
 
 impl MemoryStore {
@@ -45,7 +50,7 @@ impl MemoryStore {
 
     /// Begins a transaction.
     pub fn begin(&self) -> MemoryTransaction {
-        MemoryTransaction { store: self.clone(), entries: Vec::new() }
+        MemoryTransaction { store: self.clone(), entries: Vec::new(), pending: Pending::default() }
     }
 
     /// The committed entries that are not pruned, in order.
@@ -67,6 +72,7 @@ impl MemoryTransaction {
             let position = state.head;
             state.entries.insert(position, (entry, Instant::now()));
         }
+        self.pending.changes.drain(..).for_each(|change| change(&mut state));
         self.store.wakeups.committed();
     }
 }

@@ -4,6 +4,7 @@ use tokio_postgres::error::SqlState;
 use crate::schema::Schema;
 
 const LEASE_LOST: &str = "SO001";
+const PROJECTION_REFUSED: &str = "SO003";
 const SEQUENCE_WENT_BACK: &str = "SO002";
 
 /// What every driver can tell of a server's error. Its detail is left out: that may quote a row.
@@ -23,6 +24,9 @@ pub(crate) fn classify(schema: &Schema, server: Option<ServerError>, source: Box
     match (code.as_str(), constraint.as_deref()) {
         (LEASE_LOST, _) => Error::LeaseLost,
         (SEQUENCE_WENT_BACK, _) => Error::SequenceWentBack(text),
+        (PROJECTION_REFUSED, Some(name)) => {
+            Error::Projection { name: name.to_owned(), problem: text }
+        }
         (_, Some("entries_id")) => Error::DuplicateId,
         (_, Some("entries_pkey")) => Error::SequenceWentBack(schema.sql(
             "the journal's sequence has gone back; run: \

@@ -5,6 +5,10 @@ use sendoff_outbox::{Error, internal::ensure};
 const BY_INDEX: &str = "SET jit = off SET enable_seqscan = off SET enable_bitmapscan = off \
                         SET plan_cache_mode = force_generic_plan";
 
+pub(crate) fn quote(identifier: &str) -> String {
+    format!("\"{}\"", identifier.replace('"', "\"\""))
+}
+
 /// The name of the schema that holds one outbox.
 #[derive(Clone, Debug)]
 pub(crate) struct Schema {
@@ -18,7 +22,7 @@ impl Schema {
     pub(crate) fn new(name: &str) -> Result<Self, Error> {
         let valid = (1..=63).contains(&name.len()) && !name.contains(char::is_control);
         ensure(valid, "a schema's name must be 1 to 63 bytes of printable text")?;
-        Ok(Self { name: name.to_owned(), quoted: format!("\"{}\"", name.replace('"', "\"\"")) })
+        Ok(Self { name: name.to_owned(), quoted: quote(name) })
     }
 
     pub(crate) fn name(&self) -> &str {

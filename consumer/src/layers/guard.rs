@@ -54,13 +54,18 @@ where
     fn call(&mut self, entry: Entry) -> Self::Future {
         let timeout = self.timeout;
         let call = catch_unwind(AssertUnwindSafe(|| self.inner.call(entry))).map_err(panicked);
-        Box::pin(async move {
-            let call = AssertUnwindSafe(call?).catch_unwind();
-            match tokio::time::timeout(timeout, call).await {
-                Ok(result) => result.map_err(panicked)?.map_err(Into::into),
-                Err(_) => Err(format!("the handler did not finish in {timeout:?}").into()),
-            }
-        })
+        Box::pin(async move { guard(timeout, call?).await })
+    }
+}
+
+/// What the layer does to a call, for one that is no tower service.
+pub(crate) async fn guard<T, E: Into<BoxError>>(
+    timeout: Duration,
+    call: impl Future<Output = Result<T, E>>,
+) -> Result<T, BoxError> {
+    match tokio::time::timeout(timeout, AssertUnwindSafe(call).catch_unwind()).await {
+        Ok(result) => result.map_err(panicked)?.map_err(Into::into),
+        Err(_) => Err(format!("the handler did not finish in {timeout:?}").into()),
     }
 }
 

@@ -9,6 +9,7 @@ mod shared;
 
 pub use claim::{ClaimLayer, Claiming};
 pub use context::{ContextLayer, InContext};
+pub(crate) use guard::guard;
 pub use guard::{GuardLayer, Guarded};
 pub use retry::{RetryLayer, Retrying};
 pub(crate) use shared::Shared;

@@ -22,6 +22,13 @@ pub trait Emitter: Send + Sync + 'static {
     }
 }
 
+/// Work that an [`Outbox`](crate::Outbox) does in the caller's transaction, after each write.
+#[async_trait]
+pub trait Inline: Send + Sync + 'static {
+    /// Applies the entries that were just written.
+    async fn apply(&self, tx: &mut AnyTransaction<'_>, entries: &[Entry]) -> Result<(), Error>;
+}
+
 /// Emits by writing in the caller's transaction. It always fails closed.
 #[derive(Clone)]
 pub struct WriterEmitter(Arc<dyn BatchWriter>);

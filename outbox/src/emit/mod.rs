@@ -8,8 +8,8 @@ mod transaction;
 mod writer;
 
 pub use direct::{DirectEmitter, FailurePolicy};
-pub use emitter::{Emitter, IntoEmitter, WriterEmitter};
+pub use emitter::{Emitter, Inline, IntoEmitter, WriterEmitter};
 pub use outbox::{Outbox, OutboxBuilder};
 pub use token::Token;
-pub use transaction::{AnyTransaction, Commit, Transaction};
+pub use transaction::{AnyConnection, AnyTransaction, Commit, Transaction};
 pub use writer::{BatchWriter, NoopWriter, Writer};

@@ -5,7 +5,7 @@ use tracing::{Instrument, Span};
 
 use crate::{
     AnyTransaction, BatchWriter, Commit, DurabilityMode, Durable, Emitter, Entry, EntryError,
-    Error, Event, Health, IntoEmitter, Token, Transaction,
+    Error, Event, Health, Inline, IntoEmitter, Token, Transaction,
     context::{Operation, messaging_span},
     limits,
 };
@@ -14,6 +14,7 @@ use crate::{
 #[derive(Clone)]
 pub struct Outbox {
     emitter: Arc<dyn Emitter>,
+    inline: Arc<[Arc<dyn Inline>]>,
     require_tenant: bool,
 }
 
@@ -28,6 +29,13 @@ impl OutboxBuilder {
     /// Refuses entries without a tenant, so that one lost across a `spawn` is an error.
     pub fn require_tenant(mut self) -> Self {
         self.outbox.require_tenant = true;
+        self
+    }
+
+    /// Applies a projection in the transaction of every emit.
+    pub fn inline(mut self, projection: impl Inline) -> Self {
+        let earlier = self.outbox.inline.iter().cloned();
+        self.outbox.inline = earlier.chain([Arc::new(projection) as _]).collect();
         self
     }
 
@@ -46,7 +54,8 @@ impl Outbox {
 
     /// Starts an outbox on a reference to a store, or on any [`Emitter`].
     pub fn builder<Kind>(mode: DurabilityMode, emitter: impl IntoEmitter<Kind>) -> OutboxBuilder {
-        let outbox = Self { emitter: emitter.into_emitter(), require_tenant: false };
+        let outbox =
+            Self { emitter: emitter.into_emitter(), inline: Arc::default(), require_tenant: false };
         OutboxBuilder { mode, outbox }
     }
 
@@ -136,6 +145,9 @@ impl Outbox {
         }
         if !entries.is_empty() {
             self.emitter.emit(&mut tx, entries).await?;
+            for inline in &*self.inline {
+                inline.apply(&mut tx, entries).await?;
+            }
         }
         Ok(entries.iter().map(Token::of).collect())
     }

@@ -19,6 +19,19 @@ pub trait Transaction<Store>: Send {
         store: &Store,
         entries: &[Entry],
     ) -> impl Future<Output = Result<(), Error>> + Send;
+
+    /// The driver's connection, for inline projections to write on.
+    fn connection(&mut self) -> Option<AnyConnection<'_>> {
+        None
+    }
+}
+
+/// A driver's connection, borrowed the way that its queries need it.
+pub enum AnyConnection<'a> {
+    /// For a driver whose queries take `&self`.
+    Shared(&'a (dyn Any + Send + Sync)),
+    /// For a driver whose queries take `&mut self`.
+    Exclusive(&'a mut (dyn Any + Send + Sync)),
 }
 
 /// A transaction that [`Outbox::commit`](crate::Outbox::commit) can end.
@@ -44,12 +57,18 @@ impl<'a> AnyTransaction<'a> {
     ) -> Result<(), Error> {
         self.0.append(store, entries)?.await
     }
+
+    /// See [`Transaction::connection`].
+    pub fn connection(&mut self) -> Option<AnyConnection<'_>> {
+        self.0.connection()
+    }
 }
 
 type Appending<'a> = Result<BoxFuture<'a, Result<(), Error>>, Error>;
 
 trait Erased: Send {
     fn append<'a>(&'a mut self, store: &'a dyn Any, entries: &'a [Entry]) -> Appending<'a>;
+    fn connection(&mut self) -> Option<AnyConnection<'_>>;
 }
 
 struct Typed<'a, T, S>(&'a mut T, PhantomData<fn(&S)>);
@@ -58,5 +77,9 @@ impl<T: Transaction<S>, S: Any + Sync> Erased for Typed<'_, T, S> {
     fn append<'a>(&'a mut self, store: &'a dyn Any, entries: &'a [Entry]) -> Appending<'a> {
         let foreign = || Error::ForeignTransaction(std::any::type_name::<T>());
         Ok(Box::pin(self.0.append(store.downcast_ref().ok_or_else(foreign)?, entries)))
+    }
+
+    fn connection(&mut self) -> Option<AnyConnection<'_>> {
+        self.0.connection()
     }
 }

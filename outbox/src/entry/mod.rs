@@ -103,6 +103,12 @@ impl Entry {
         })
     }
 
+    /// The same entry with a later version's payload, as an upcaster makes it.
+    #[doc(hidden)]
+    pub fn upcast(&self, version: u32, payload: Vec<u8>) -> Result<Self, EntryError> {
+        Self::try_from(StoredEntry { version, payload, ..(*self.fields).clone() })
+    }
+
     /// The application's own labels.
     pub fn metadata(&self) -> &BTreeMap<String, String> {
         &self.fields.metadata

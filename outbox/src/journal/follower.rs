@@ -11,14 +11,14 @@ use tokio::{sync::mpsc, time::sleep};
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
-use super::{Journal, Lease, Polled, ReadLimit, reader};
+use super::{Batch, Journal, Lease, Polled, Position, ReadLimit, ReplaySource, Selection, reader};
 use crate::{Backoff, Error, Metrics, error::within, health::Probe};
 
 const AFTER_ERROR: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(2));
 const RELEASE_DEADLINE: Duration = Duration::from_secs(2);
 
 /// How a follower reads and leases.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct FollowerSettings {
     /// The follower's name, which its replicas share.
     pub name: String,
@@ -28,6 +28,8 @@ pub struct FollowerSettings {
     pub poll_interval: Duration,
     /// The size of one read.
     pub read_limit: ReadLimit,
+    /// Which entries to read, and from where, if not all of them.
+    pub only: Option<(Arc<dyn ReplaySource>, Selection)>,
     /// Where measurements go.
     pub metrics: Metrics,
 }
@@ -43,6 +45,18 @@ pub(super) struct Shared {
     leases: Probe,
     owner: String,
     leading: AtomicBool,
+}
+
+impl Shared {
+    pub(super) async fn read(&self, after: Position) -> Result<Batch, Error> {
+        let limit = self.settings.read_limit;
+        match &self.settings.only {
+            Some((source, selection)) => {
+                source.replay(after, Position::MAX, selection, limit).await
+            }
+            None => self.journal.read(after, limit).await,
+        }
+    }
 }
 
 /// One spell of holding the lease.

@@ -2,6 +2,7 @@
 
 mod follower;
 mod reader;
+mod replay;
 mod wakeups;
 
 use std::time::Duration;
@@ -10,6 +11,7 @@ use async_trait::async_trait;
 
 pub use follower::{Follower, FollowerSettings, Tenure};
 pub use reader::Polled;
+pub use replay::{ReplaySource, Selection};
 pub use wakeups::Wakeups;
 
 use crate::{Check, Entry, Error};

@@ -3,7 +3,7 @@ use std::{convert::Infallible, sync::Arc};
 use tokio::{sync::mpsc, time::Instant};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Batch, Head, Journal, Position, ReadLimit, follower::Shared, wakeups::Pacer};
+use super::{Batch, Head, Position, follower::Shared, wakeups::Pacer};
 use crate::{Error, Measurement, PollPhase};
 
 /// The next cut starts when no more than this many positions are left to read.
@@ -27,8 +27,7 @@ pub(super) async fn read_on(
     let Shared { journal, settings, polls, .. } = &*follower;
     let mut pacer = Pacer::new(&journal.wakeups(), settings.poll_interval);
     let mut reader = Reader {
-        journal: journal.clone(),
-        limit: settings.read_limit,
+        follower: follower.clone(),
         position,
         head: Head { position, more: true },
         last_read_was_full: false,
@@ -59,8 +58,7 @@ type Running<T> = AbortOnDropHandle<Result<T, Error>>;
 
 /// With a backlog, the next cut and the next read run while this read does.
 struct Reader {
-    journal: Arc<dyn Journal>,
-    limit: ReadLimit,
+    follower: Arc<Shared>,
     position: Position,
     head: Head,
     last_read_was_full: bool,
@@ -75,26 +73,25 @@ impl Reader {
         if let Some(cut) = self.next_cut.take_if(|cut| is_at_head || cut.is_finished()) {
             self.head = finish(cut).await?;
         } else if is_at_head {
-            self.head = self.journal.cut().await?;
+            self.head = self.follower.journal.cut().await?;
         }
         if self.position >= self.head.position {
             return Ok(None);
         }
 
-        let step = self.limit.entries as Position;
+        let step = self.follower.settings.read_limit.entries as Position;
         if self.head.more && self.head.position - self.position <= CUT_AHEAD {
-            let journal = self.journal.clone();
+            let journal = self.follower.journal.clone();
             self.next_cut.get_or_insert_with(|| start(async move { journal.cut().await }));
         }
         let (guessed, full_end) = (self.next_read.take(), self.position + step);
         if self.last_read_was_full && full_end < self.head.position {
-            let (journal, limit) = (self.journal.clone(), self.limit);
-            self.next_read =
-                Some((full_end, start(async move { journal.read(full_end, limit).await })));
+            let follower = self.follower.clone();
+            self.next_read = Some((full_end, start(async move { follower.read(full_end).await })));
         }
         let batch = match guessed {
             Some((after, read)) if after == self.position => finish(read).await?,
-            _ => self.journal.read(self.position, self.limit).await?,
+            _ => self.follower.read(self.position).await?,
         };
         (self.position, self.last_read_was_full) = (batch.through, batch.through == full_end);
         Ok(Some(batch))

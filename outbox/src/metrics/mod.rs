@@ -85,6 +85,12 @@ pub enum Measurement<'a> {
     EmitDropped { topic: &'a str },
     /// A consumer gave up on a message.
     ConsumerRejected { topic: &'a str, reason: &'static str },
+    /// A projection is this many positions, and this long, behind the journal.
+    ProjectionBehind { projection: &'a str, pending: u64, lag: Duration },
+    /// A projection's rebuild applied this many events.
+    ProjectionReplayed { projection: &'a str, events: u64 },
+    /// A projection's rebuild ended.
+    ProjectionRebuilt { projection: &'a str, success: bool, duration: Duration },
     /// RabbitMQ did not confirm a message.
     RabbitMqPublishFailed { reason: &'static str },
 }

@@ -18,7 +18,7 @@ BEGIN
         RETURN true;
     ELSIF start = 'now' THEN
         SELECT last_position INTO after FROM @schema@.head;
-    ELSIF start IS NULL AND EXISTS (SELECT FROM @schema@.followers)
+    ELSIF start IS NULL AND EXISTS (SELECT FROM @schema@.followers WHERE kind = 'relay')
                         AND EXISTS (SELECT FROM @schema@.entries) THEN
         RETURN false;
     END IF;
@@ -77,7 +77,8 @@ BEGIN
     PERFORM set_config('synchronous_commit', 'on', true);
     UPDATE @schema@.followers SET epoch = epoch + 1, owner = _owner WHERE name = _follower
     RETURNING epoch INTO new_epoch;
-    PERFORM @schema@.advance(_follower, new_epoch, ttl, NULL, standing.position);
+    PERFORM @schema@.advance(_follower, new_epoch, ttl, NULL,
+                             CASE standing.kind WHEN 'relay' THEN standing.position END);
     resume_after := standing.position;
     reclaimed := standing.claimed - standing.position;
     RETURN NEXT;

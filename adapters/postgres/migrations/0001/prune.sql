@@ -6,17 +6,29 @@ DECLARE
     through bigint := after;
     next    record;
     covered bigint := 0;
+    passed  integer := 0;
+    kept    text[];
+    keeping integer;
 BEGIN
     PERFORM @schema@.lock_retention();
+    kept := ARRAY(SELECT DISTINCT jsonb_array_elements_text(state -> 'event_types') FROM @schema@.projections
+                  WHERE state -> 'keeps_history' = 'true' OR state ? 'rebuild' ORDER BY 1);
+    keeping := hashtext(kept::text);
     -- One statement, so that a topic which begins to wait is seen with the position that passes it.
     SELECT least((SELECT min(position) FROM @schema@.standings),
                  (SELECT min(position) FROM @schema@.waiting_topics)) INTO slowest;
     FOR next IN SELECT * FROM @schema@.cuts
                 WHERE last_position > after AND last_position <= slowest ORDER BY last_position LOOP
         EXIT WHEN next.cut_at > clock_timestamp() - make_interval(secs => retention);
+        -- A cut that holds only what projections keep needs no second look.
+        IF next.kept_for = keeping AND covered = 0 THEN
+            after := next.last_position;
+            passed := passed + 1;
+        ELSE
+            covered := covered + greatest(next.remaining, 5);
+        END IF;
         through := next.last_position;
-        covered := covered + greatest(next.remaining, 5);
-        IF covered >= 5000 THEN
+        IF covered >= 5000 OR passed >= 20000 THEN
             continue_after := through;
             EXIT;
         END IF;
@@ -24,7 +36,8 @@ BEGIN
 
     WITH due AS MATERIALIZED (
         SELECT s.seq, s.position, s.event_type FROM @schema@.stretch(after, through) s
-        WHERE NOT EXISTS (SELECT FROM @schema@.held h WHERE h.position = s.position OFFSET 0)
+        WHERE s.event_type <> ALL (kept)
+          AND NOT EXISTS (SELECT FROM @schema@.held h WHERE h.position = s.position OFFSET 0)
     ), gone AS (
         DELETE FROM @schema@.entries WHERE seq = ANY (ARRAY(SELECT seq FROM due))
     ), recorded AS (
@@ -37,16 +50,20 @@ BEGIN
 
     -- A cut goes only after its last entry, and the head never does.
     FOR next IN
-        SELECT c.last_position, c.remaining,
-               (SELECT count(*) FROM unnest(c.seqs) run,
-                       LATERAL (SELECT FROM @schema@.entries
-                                WHERE seq >= lower(run) AND seq < upper(run) OFFSET 0) e) AS left_over
-        FROM @schema@.cuts c WHERE c.last_position >= after AND c.last_position <= through
+        SELECT c.last_position, c.remaining, c.kept_for, rest.*
+        FROM @schema@.cuts c,
+             LATERAL (SELECT count(*) AS left_over,
+                             CASE WHEN bool_and(e.event_type = ANY (kept)) THEN keeping END AS now_kept_for
+                      FROM unnest(c.seqs) run,
+                           LATERAL (SELECT event_type FROM @schema@.entries
+                                    WHERE seq >= lower(run) AND seq < upper(run) OFFSET 0) e) rest
+        WHERE c.last_position >= after AND c.last_position <= through
     LOOP
         IF next.left_over = 0 AND next.last_position < (SELECT last_position FROM @schema@.head) THEN
             DELETE FROM @schema@.cuts WHERE last_position = next.last_position;
-        ELSIF next.left_over <> next.remaining THEN
-            UPDATE @schema@.cuts SET remaining = next.left_over WHERE last_position = next.last_position;
+        ELSIF (next.left_over, next.now_kept_for) IS DISTINCT FROM (next.remaining, next.kept_for) THEN
+            UPDATE @schema@.cuts SET remaining = next.left_over, kept_for = next.now_kept_for
+            WHERE last_position = next.last_position;
         END IF;
     END LOOP;
 

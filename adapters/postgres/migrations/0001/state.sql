@@ -1,9 +1,9 @@
 -- Each relay's standing. Before any has run, `default` stands in, at the beginning.
 CREATE VIEW @schema@.relays AS
 SELECT name, began_after, position, claimed, lease_until > statement_timestamp() AS leased
-FROM @schema@.standings
+FROM @schema@.standings WHERE kind = 'relay'
 UNION ALL
-SELECT 'default', 0, 0, 0, false WHERE NOT EXISTS (SELECT FROM @schema@.followers);
+SELECT 'default', 0, 0, 0, false WHERE NOT EXISTS (SELECT FROM @schema@.followers WHERE kind = 'relay');
 
 -- Where the entry at a position stands with a relay. The position is NULL before the entry's cut.
 CREATE FUNCTION @schema@.state_of(relay @schema@.relays, _position bigint, _topic text)

@@ -29,7 +29,8 @@ CREATE TABLE @schema@.cuts (
     open_after     bigint[] NOT NULL,
     bytes          integer NOT NULL,
     remaining      integer NOT NULL, -- entries that are not pruned
-    seqs           int8multirange NOT NULL
+    seqs           int8multirange NOT NULL,
+    kept_for       integer -- a hash of the kept event types, if they are why its entries remain
 );
 CREATE INDEX cuts_seqs ON @schema@.cuts USING gist (seqs);
 INSERT INTO @schema@.cuts VALUES (0, 0, DEFAULT, 0, '{}', '{}', 0, 0, '{}');
@@ -37,6 +38,7 @@ INSERT INTO @schema@.cuts VALUES (0, 0, DEFAULT, 0, '{}', '{}', 0, 0, '{}');
 -- Updated only when the lease changes hands or a person steps in. Its row lock is the fence.
 CREATE TABLE @schema@.followers (
     name        text COLLATE "C" PRIMARY KEY,
+    kind        text NOT NULL DEFAULT 'relay' CHECK (kind IN ('relay', 'projection')),
     began_after bigint NOT NULL,
     epoch       bigint NOT NULL DEFAULT 0,
     owner       text,
