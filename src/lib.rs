@@ -2,7 +2,7 @@
 //!
 //! An [`Outbox`] writes events in your own transaction. A [`Relay`] publishes them once it has
 //! committed. A [`Consumer`] handles them behind [`ConsumerBase`], a tower layer that deduplicates,
-//! retries and dead-letters.
+//! retries and dead-letters. A [`projection`] builds a read model from them.
 //!
 //! | feature | adds |
 //! |---|---|
@@ -74,6 +74,7 @@ pub mod adapter {
 #[cfg(feature = "conformance")]
 pub mod conformance {
     pub use sendoff_consumer::conformance::{broker, claimer};
+    pub use sendoff_consumer::projection::conformance::{checkpoint_store, replay_source};
     pub use sendoff_outbox::conformance::{StoreFixture, journal};
     pub use sendoff_relay::conformance::relay_store;
 }

@@ -2,13 +2,17 @@
 
 mod handlers;
 mod orders;
+mod sales;
 
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use sendoff::{
-    Consumer, ConsumerHandle, DirectEmitter, Entry, Outbox, Relay, Settled, postgres::Postgres,
-    rabbitmq::RabbitMq, redis::RedisClaimer,
+    Consumer, ConsumerHandle, DirectEmitter, Entry, Outbox, Relay, Settled,
+    postgres::Postgres,
+    projection::{Coordinator, CoordinatorHandle},
+    rabbitmq::RabbitMq,
+    redis::RedisClaimer,
 };
 use sqlx::PgPool;
 use tokio::{sync::mpsc, time::timeout};
@@ -47,10 +51,20 @@ async fn main() -> Result<()> {
         .await?;
     let relay = Relay::builder(&store, &broker).build().await?;
 
+    let sales = sales::by_card();
+    sales.migrate(&store, &pool).await?;
+    let sales = Coordinator::builder(&store, pool.clone(), sales).build().await?;
+
     let stop = CancellationToken::new();
-    let mut shop =
-        Shop { pool, outbox: Outbox::new(&store), broker, billing: billing.handle(), settlements };
-    let (story, relay, billing, mailer) = tokio::join!(
+    let mut shop = Shop {
+        pool,
+        outbox: Outbox::new(&store),
+        broker,
+        billing: billing.handle(),
+        sales: sales.handle(),
+        settlements,
+    };
+    let (story, relay, billing, mailer, sales) = tokio::join!(
         async {
             let _stop_when_done = stop.drop_guard_ref();
             timeout(Duration::from_secs(60), shop.story()).await.context("a delivery never came")?
@@ -58,8 +72,9 @@ async fn main() -> Result<()> {
         relay.run_until(stop.cancelled()),
         billing.run_until(stop.cancelled()),
         mailer.run_until(stop.cancelled()),
+        sales.run_until(stop.cancelled()),
     );
-    relay.and(billing).and(mailer)?;
+    relay.and(billing).and(mailer).and(sales)?;
     story
 }
 
@@ -68,6 +83,7 @@ struct Shop {
     outbox: Outbox,
     broker: RabbitMq,
     billing: ConsumerHandle,
+    sales: CoordinatorHandle,
     settlements: mpsc::Receiver<()>,
 }
 
@@ -89,7 +105,7 @@ impl Shop {
             )
             .await
             {
-                Ok(()) => {
+                Ok(_) => {
                     committed += 1;
                     println!("  shop     committed order {id}");
                 }
@@ -118,7 +134,32 @@ impl Shop {
             dead_orders.push(id);
         }
         ensure!(dead_orders == [4], "order 4 alone should be a dead letter");
+        self.rebuild_sales().await?;
         self.check_totals().await
+    }
+
+    async fn rebuild_sales(&mut self) -> Result<()> {
+        println!("\nSomeone empties the sales table. It is rebuilt while orders keep coming.");
+        sqlx::raw_sql("DELETE FROM sales").execute(&self.pool).await?;
+        let rebuilding = self.sales.rebuild().await?;
+        let mut last = None;
+        for id in 6..=8 {
+            let order = OrderPlaced { id, cents: 1000, card: "visa".into() };
+            last = Some(orders::place(&self.pool, &self.outbox, &order).await?);
+            println!(
+                "  shop     committed order {id}, with sales in the phase {}",
+                self.sales.phase()
+            );
+        }
+        rebuilding.finished().await?;
+        self.sales.wait_for(&last.context("no order was placed")?, Duration::from_secs(10)).await?;
+        self.both_groups_settle(3).await;
+
+        let sums = "SELECT sum((state ->> 'cents')::bigint)::bigint, (SELECT sum(cents)::bigint FROM orders) FROM sales";
+        let (sales, orders): (i64, i64) = sqlx::query_as(sums).fetch_one(&self.pool).await?;
+        println!("  sales    is {} again, with {sales} of {orders} cents", self.sales.phase());
+        ensure!(sales == orders, "the read model is off");
+        Ok(())
     }
 
     async fn both_groups_settle(&mut self, messages: usize) {
@@ -135,7 +176,7 @@ impl Shop {
         println!(
             "\n{orders} orders, {receipts} receipts, {charges} charges for {cents} cents, 1 dead letter."
         );
-        ensure!(totals == (4, 4, 3, 2500 + 990 + 1510), "the totals are off");
+        ensure!(totals == (7, 7, 6, 2500 + 990 + 1510 + 3000), "the totals are off");
         println!("Nothing was lost, and nothing happened twice.");
         Ok(())
     }

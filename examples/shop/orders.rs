@@ -1,7 +1,7 @@
 //! The service that takes orders. Each order and its event commit together, or not at all.
 
 use anyhow::{Result, ensure};
-use sendoff::{Event, Outbox};
+use sendoff::{Event, Outbox, Token};
 use serde::{Deserialize, Serialize};
 use sqlx::PgPool;
 
@@ -20,13 +20,14 @@ impl Event for OrderPlaced {
     }
 }
 
-pub(crate) async fn place(pool: &PgPool, outbox: &Outbox, order: &OrderPlaced) -> Result<()> {
+pub(crate) async fn place(pool: &PgPool, outbox: &Outbox, order: &OrderPlaced) -> Result<Token> {
     let mut tx = pool.begin().await?;
     let insert = sqlx::query("INSERT INTO orders VALUES ($1, $2)").bind(order.id).bind(order.cents);
     insert.execute(&mut *tx).await?;
-    outbox.emit(&mut tx, order).await?;
+    let token = outbox.emit(&mut tx, order).await?;
 
     // Returning early drops the transaction, and the event with it.
     ensure!(order.cents <= 100_000, "over the credit limit");
-    Ok(tx.commit().await?)
+    tx.commit().await?;
+    Ok(token)
 }

@@ -8,3 +8,6 @@ mod getting_started {}
 
 #[doc = include_str!("../../docs/monitoring.md")]
 mod monitoring {}
+
+#[doc = include_str!("../../docs/projections.md")]
+mod projections {}

@@ -5,6 +5,7 @@ mod compile_fail;
 #[cfg(doctest)]
 mod documentation;
 mod events;
+pub mod models;
 mod process;
 mod proxy;
 mod recorder;

@@ -214,7 +214,7 @@ pub struct Running<Handle> {
 }
 
 impl<Handle> Running<Handle> {
-    fn spawn<F>(handle: Handle, run: impl FnOnce(CancellationToken) -> F) -> Self
+    pub(crate) fn spawn<F>(handle: Handle, run: impl FnOnce(CancellationToken) -> F) -> Self
     where
         F: Future<Output = Result<(), Error>> + Send + 'static,
     {

@@ -2,6 +2,7 @@ mod consume;
 mod drain;
 mod emit;
 mod publish;
+mod rebuild;
 
 use anyhow::Result;
 use futures_util::{FutureExt, future::LocalBoxFuture};
@@ -44,6 +45,16 @@ pub(crate) const ROWS: &[Row] = &[
         name: "consume-redis",
         unit: "entries/s",
         run: || alternate(ROUNDS, consume::consumer, consume::raw).boxed_local(),
+    },
+    Row {
+        name: "rebuild-handler",
+        unit: "events/s",
+        run: || alternate(3, rebuild::handler, rebuild::one_by_one).boxed_local(),
+    },
+    Row {
+        name: "rebuild-reducer",
+        unit: "events/s",
+        run: || alternate(3, rebuild::reducer, rebuild::one_by_one).boxed_local(),
     },
 ];
 

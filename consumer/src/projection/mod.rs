@@ -3,7 +3,7 @@
 mod applier;
 mod builder;
 #[cfg(feature = "conformance")]
-pub(crate) mod conformance;
+pub mod conformance;
 mod coordinator;
 mod definition;
 mod handle;

@@ -65,6 +65,14 @@ async fn postgres_is_a_relay_store() {
 }
 
 #[tokio::test]
+async fn postgres_is_a_replay_source_and_a_checkpoint_store_for_both_drivers() {
+    conformance::replay_source(&InPostgres(World::new().await)).await;
+    let (first, second) = (World::new().await, World::new().await);
+    conformance::checkpoint_store(&first.store, &first.pool().await).await;
+    conformance::checkpoint_store(&second.store, &second.deadpool()).await;
+}
+
+#[tokio::test]
 async fn redis_is_a_claimer() {
     conformance::claimer(&World::new().await.claimer().await).await;
 }
@@ -78,6 +86,9 @@ async fn rabbitmq_is_a_broker() {
 async fn memory_is_all_of_them() {
     conformance::journal(&InMemory).await;
     conformance::relay_store(&InMemory).await;
+    conformance::replay_source(&InMemory).await;
+    let store = MemoryStore::new();
+    conformance::checkpoint_store(&store, &store).await;
     conformance::claimer(&MemoryClaimer::new()).await;
     conformance::broker(&MemoryBroker::new()).await;
 }

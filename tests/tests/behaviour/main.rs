@@ -8,6 +8,7 @@ mod emit;
 mod emit_sql;
 mod emitters;
 mod migrations;
+mod projections;
 mod rabbitmq;
 mod relay;
 mod relay_storm;
