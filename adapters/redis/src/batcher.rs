@@ -2,7 +2,7 @@
 
 use std::{iter::from_fn, sync::Arc};
 
-use redis::{RedisError, Script, aio::MultiplexedConnection};
+use redis::{Cmd, RedisError, Script, aio::MultiplexedConnection};
 use sendoff_outbox::internal::Probe;
 use tokio::sync::{mpsc, oneshot};
 
@@ -74,15 +74,22 @@ impl Batcher {
             Some(connection) => connection,
             None => self.link.connect().await?,
         };
-        let mut call = script.prepare_invoke();
-        for step in steps {
-            call.key(&step.key).arg(&step.owner);
-        }
+        // One buffer, where `Script`'s own call would allocate for each argument.
+        let mut call = Cmd::with_capacity(2 * steps.len() + 16, 128 * steps.len() + 128);
+        call.arg("EVALSHA").arg(script.get_hash()).arg(steps.len());
+        steps.iter().fold(&mut call, |call, step| call.arg(&step.key));
+        steps.iter().fold(&mut call, |call, step| call.arg(&step.owner));
         for run in steps.chunk_by(|a, b| a.action == b.action) {
             let Action { name, millis, tolerated } = run[0].action;
             call.arg(name).arg(run.len()).arg(millis).arg(tolerated);
         }
-        let answers = call.invoke_async(&mut connection).await?;
+        let answers = match call.query_async(&mut connection).await {
+            Err(error) if error.code() == Some("NOSCRIPT") => {
+                script.load_async(&mut connection).await?;
+                call.query_async(&mut connection).await?
+            }
+            answers => answers?,
+        };
         self.connection = Some(connection);
         Ok(answers)
     }

@@ -71,7 +71,7 @@ pub(crate) struct Claims {
     pub(crate) settings: ClaimSettings,
     pub(crate) failures: Probe,
     group: String,
-    process: String,
+    process: u64,
     tickets: AtomicU64,
 }
 
@@ -88,7 +88,7 @@ impl ClaimLayer {
             settings,
             failures: Probe::default(),
             group: group.to_owned(),
-            process: uuid::Uuid::new_v4().simple().to_string(),
+            process: uuid::Uuid::new_v4().as_u64_pair().1,
             tickets: AtomicU64::new(0),
         }))
     }
@@ -152,8 +152,8 @@ impl Claims {
     /// A receipt, none when failing open, or the verdict on a delivery that is not to run.
     async fn acquire(self: Arc<Self>, entry: &Entry) -> Result<Option<Receipt>, DeliveryOutcome> {
         let ticket = Ticket {
-            key: format!("{}#{}", self.group, entry.id()),
-            owner: format!("{}{:x}", self.process, self.tickets.fetch_add(1, Ordering::Relaxed)),
+            key: [&self.group, "#", entry.id()].concat(),
+            owner: format!("{:x}.{:x}", self.process, self.tickets.fetch_add(1, Ordering::Relaxed)),
         };
         let requeue = |reason, error: &str| {
             DeliveryOutcome::requeue(entry.clone(), Cause::new(reason, error, 0))

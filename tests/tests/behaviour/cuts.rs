@@ -135,7 +135,10 @@ async fn a_huge_open_transaction_is_not_rescanned_and_commits_in_bounded_steps()
     let (slow, mut position) = (world.client().await, 0);
     slow.batch_execute(&format!("BEGIN; {}", bulk("slow", 25_000))).await.unwrap();
     assert!(read_on(&world.store, &mut position).await.is_empty());
-    assert!(pages(&world.client().await, "SELECT cut()").await < 100);
+    // It is looked at again only as each transaction ends that was open beside it.
+    let client = world.client().await;
+    sendoff_tests::until("cuts are cheap", async || pages(&client, "SELECT cut()").await < 100)
+        .await;
 
     world.execute(&bulk("quick", 1)).await;
     assert_eq!(read_on(&world.store, &mut position).await, ["quick-1"]);

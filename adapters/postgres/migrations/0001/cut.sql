@@ -7,7 +7,7 @@ CREATE FUNCTION @schema@.uncut(mark bigint, open_xids xid8[], open_after bigint[
 RETURNS TABLE (seq bigint, bytes integer, created_at timestamptz) LANGUAGE sql STABLE AS $$
     SELECT * FROM (
         -- Late commits lie in the holes between cuts. Those are looked at only when a transaction
-        -- that could have filled them has ended, so an open one costs nothing, however large.
+        -- that could have filled them has ended, so an open one adds nothing to most polls.
         (SELECT late.*
          FROM (SELECT int8range(min(after), mark, '(]') AS span
                FROM unnest(open_xids, open_after) AS writer(xid, after)

@@ -94,17 +94,20 @@ BEGIN
     END IF;
 END $$;
 
--- Retires a relay that no longer runs, so that retention stops waiting for it. What it has not
--- published, it never will. Returns whether there was one of this name.
+-- Retires a relay, or 'projection#<name>', that no longer runs, so that retention stops waiting for
+-- it. What it has not published or applied, it never will. Returns whether there was one.
 CREATE FUNCTION @schema@.forget(relay text) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM FROM @schema@.followers WHERE name = relay FOR UPDATE;
     IF (SELECT lease_until > clock_timestamp() FROM @schema@.standings WHERE name = relay) THEN
-        RAISE 'the relay "%" is running', relay USING HINT = 'Stop all its replicas first.';
+        RAISE '"%" is running', relay USING HINT = 'Stop all its replicas first.';
     END IF;
     DELETE FROM @schema@.held WHERE follower = relay;
     DELETE FROM @schema@.waiting_topics WHERE follower = relay;
     DELETE FROM @schema@.outcomes WHERE follower = relay;
+    DELETE FROM @schema@.projections WHERE 'projection#' || name = relay;
+    DELETE FROM @schema@.skipped WHERE 'projection#' || projection = relay;
+    DELETE FROM @schema@.inlined WHERE 'projection#' || projection = relay;
     DELETE FROM @schema@.progress WHERE follower = relay;
     DELETE FROM @schema@.followers WHERE name = relay;
     RETURN FOUND;

@@ -27,7 +27,7 @@ fn leaps(steps: &[Step]) -> Vec<Entry> {
 #[tokio::test]
 async fn a_wrong_definition_is_refused_with_its_remedy() {
     let (world, catalog) = (World::new().await, Catalog::new().event::<Step>().event::<Leap>());
-    world.coordinator(digests().version(2).on(upsert)).await.build().await.unwrap();
+    let _stored = world.coordinator(digests().version(2).on(upsert)).await.build().await.unwrap();
     for (projection, expected) in [
         (Projection::new("Daily_Sales").on(upsert), "kebab-case"),
         (Projection::new("empty"), "has no handler"),
