@@ -114,7 +114,7 @@ impl<D: Driver> Runner<'_, D> {
         };
         self.conclude(
             session,
-            Move { track: Track::Rebuild, from: cursor.position, to: 0 },
+            &[Move { track: Track::Rebuild, from: cursor.position, to: 0 }],
             &state,
         )
         .await?;
@@ -164,20 +164,31 @@ impl<D: Driver> Runner<'_, D> {
             store.lock_out_writers(session.tx()).await?;
             end = cut_all(&*control.store).await?;
         }
-        let mut position = cursor.position;
+        let (mut position, mut events) = (cursor.position, 0);
         while position < end {
             let batch = self.read(rebuild, position, end).await?;
             let applied =
                 applier.apply(&projection.routes, Some(session), &batch.records, None).await;
             let Ok((Some(returned), _)) = applied else { return Ok(None) };
-            (session, position) = (returned, batch.through);
+            (session, position, events) = (returned, batch.through, events + batch.records.len());
         }
-        let step = Move { track: Track::Rebuild, from: cursor.position, to: position };
-        match store.checkpoint(session.tx(), &control.name, &self.lease, step).await {
-            Err(Error::Backend { .. }) if position > cursor.position => return Ok(None),
-            result => result?,
+        let stretch = Move { track: Track::Rebuild, from: cursor.position, to: position };
+        match self.go_live(session, rebuild, stretch, live).await {
+            Err(Error::Backend { .. }) if position > cursor.position => Ok(None),
+            result => result.map(|()| {
+                self.count_replayed(events);
+                Some(Turn::StartOver)
+            }),
         }
+    }
 
+    async fn go_live(
+        &mut self,
+        mut session: Box<dyn Session<D>>,
+        rebuild: &Rebuild,
+        stretch: Move,
+        live: &Cursor,
+    ) -> Result<(), Error> {
         if rebuild.strategy == Some(Strategy::Shadow) {
             self.change_table(&mut session, TableChange::Swap(rebuild.tenant.as_deref())).await?;
         }
@@ -191,11 +202,15 @@ impl<D: Driver> Runner<'_, D> {
         if rebuild.tenant.is_none() {
             (state.needs_rebuild, state.fault) = (None, None);
         }
-        let to = if rebuild.tenant.is_none() { position } else { live.position };
-        self.conclude(session, Move { track: Track::Live, from: live.position, to }, &state)
-            .await?;
+        let to = if rebuild.tenant.is_none() { stretch.to } else { live.position };
+        self.conclude(
+            session,
+            &[stretch, Move { track: Track::Live, from: live.position, to }],
+            &state,
+        )
+        .await?;
         self.report(rebuild, true);
-        Ok(Some(Turn::StartOver))
+        Ok(())
     }
 
     /// The live rows are still as they were, unless a rebuild in place had emptied them.
@@ -211,8 +226,12 @@ impl<D: Driver> Runner<'_, D> {
             state.needs_rebuild = Some("a rebuild in place was given up".to_owned());
         }
         let position = self.parts.control.load().await?.position;
-        self.conclude(session, Move { track: Track::Live, from: position, to: position }, &state)
-            .await?;
+        self.conclude(
+            session,
+            &[Move { track: Track::Live, from: position, to: position }],
+            &state,
+        )
+        .await?;
         self.report(rebuild, false);
         Ok(Turn::StartOver)
     }
@@ -248,17 +267,21 @@ impl<D: Driver> Runner<'_, D> {
             .map(|()| Turn::Worked)
     }
 
+    /// The checkpoints come last, because their lock keeps the lease from being renewed.
     async fn conclude(
         &mut self,
         mut session: Box<dyn Session<D>>,
-        step: Move,
+        steps: &[Move],
         state: &State,
     ) -> Result<(), Error> {
         let Parts { store, control, .. } = self.parts;
         store
             .replace_in(session.tx(), &control.name, self.stored.revision, &state.to_json())
             .await?;
-        self.commit(session, step).await?;
+        for &step in steps {
+            store.checkpoint(session.tx(), &control.name, &self.lease, step).await?;
+        }
+        session.commit().await?;
         self.stored = control.load().await?;
         Ok(())
     }

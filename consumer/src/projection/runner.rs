@@ -155,11 +155,7 @@ impl<'a, D: Driver> Runner<'a, D> {
             Ok(applied) => {
                 cursor.pass(applied);
                 if cursor.track == Track::Rebuild {
-                    let (projection, events) = (&*self.parts.control.name, applied as u64);
-                    self.parts
-                        .control
-                        .metrics
-                        .record(Measurement::ProjectionReplayed { projection, events });
+                    self.count_replayed(applied);
                 }
                 self.set_fault(cursor.track, None).await?;
             }
@@ -257,6 +253,13 @@ impl<'a, D: Driver> Runner<'a, D> {
             *known = fault.clone().map(|fault| Fault { skip: skip(&fault), ..fault });
         })
         .await
+    }
+
+    pub(super) fn count_replayed(&self, events: usize) {
+        let (control, events) = (&self.parts.control, events as u64);
+        control
+            .metrics
+            .record(Measurement::ProjectionReplayed { projection: &control.name, events });
     }
 
     /// Changes the state, unless a newer definition has taken it over.

@@ -18,6 +18,8 @@ use sendoff::{
     DirectEmitter, Entry, Error, FailurePolicy, Measurement, Message, Metrics, Observability,
     Principal,
     adapter::{Journal, Progress, RelayStore},
+    entity::Created,
+    projection::{Projection, Reducer},
     rabbitmq::RabbitMq,
 };
 use sendoff_tests::{Handled, Recorder, Running, Step, World, servers, step, steps, until};
@@ -113,6 +115,12 @@ async fn an_unsampled_trace_goes_on_unsampled() {
 
 #[tokio::test]
 async fn every_instrument_is_recorded() {
+    #[derive(serde::Serialize, serde::Deserialize)]
+    struct User {
+        id: u8,
+    }
+    sendoff::entity!(User, "user", |user| user.id);
+
     let exporter = InMemoryMetricExporter::default();
     let provider = SdkMeterProvider::builder().with_periodic_exporter(exporter.clone()).build();
     let (world, metrics) = (World::new().await, Metrics::opentelemetry(&provider.meter("test")));
@@ -128,7 +136,14 @@ async fn every_instrument_is_recorded() {
         world.consumer("group").await.metrics(metrics.clone()).on(Handled::default().handler());
     let _consumer = Running::consumer(consumer).await;
     world.commit_entries(&[Entry::raw("step", "[]").build().unwrap()]).await;
-    let relay = world.relay(&broker).metrics(metrics).retention(Duration::ZERO);
+    let model = Projection::new("model").reducer(Reducer::<User>::current_state("users"));
+    let model = Running::coordinator(world.coordinator(model).await.metrics(metrics.clone())).await;
+    world
+        .commit_entries(&[Entry::builder(&Created { data: User { id: 1 } }).build().unwrap()])
+        .await;
+    model.handle.rebuild().await.unwrap().finished().await.unwrap();
+    let relay =
+        world.relay(&broker).journal_only("user").metrics(metrics).retention(Duration::ZERO);
 
     // As if a relay had crashed with the entry claimed.
     world.store.register("default", None).await.unwrap();
@@ -146,6 +161,10 @@ async fn every_instrument_is_recorded() {
         "outbox_poll_duration_seconds",
         "outbox_reclaimed_total",
         "outbox_relayed_total",
+        "projection_event_replay_lag_seconds",
+        "projection_pending_events",
+        "projection_rebuild_duration_seconds",
+        "projection_rebuild_events_total",
         "rabbitmq_publish_failed_total",
     ]);
     let has_all = async || {

@@ -96,6 +96,8 @@ BEGIN
     IF shadow IS NULL THEN
         PERFORM @schema@.refuse_projection(projection, 'has lost its shadow; rebuild it again');
     END IF;
+    PERFORM @schema@.check_shadow_writes(projection);
+    PERFORM set_config('sendoff.shadow', 'off', true);
     SELECT string_agg(quote_ident(attname), ', ') INTO columns FROM pg_attribute
     WHERE attrelid = shadow AND attnum > 0 AND NOT attisdropped AND attgenerated = '';
     PERFORM @schema@.clear_table(live, tenant_column, tenant);

@@ -1,4 +1,7 @@
-use sendoff::{Error, projection::Phase};
+use sendoff::{
+    DurabilityMode, Error, Outbox,
+    projection::{Coordinator, Phase},
+};
 use sendoff_tests::{World, models::*, step, steps, until};
 
 use super::{Bug, poison};
@@ -65,4 +68,24 @@ async fn history_is_caught_up_with_and_a_missed_entry_is_reported() {
     assert!(running.handle.rebuild().in_place().await.is_err());
     running.handle.rebuild().await.unwrap().finished().await.unwrap();
     assert!(running.handle.is_whole() && world.model().await == fold(&steps(1, 3)));
+}
+
+#[tokio::test]
+async fn tokio_postgres_and_deadpool_transactions_apply_it_too() {
+    let world = World::new().await;
+    let (pool, projection) = (world.deadpool(), digests().on_batch(upsert_all));
+    projection.migrate(&world.store, &pool).await.unwrap();
+    let builder = Coordinator::builder(&world.store, pool.clone(), projection);
+    let (_coordinator, inline) = builder.build_inline().await.unwrap();
+    let outbox =
+        Outbox::builder(DurabilityMode::Durable, &world.store).inline(inline).build().unwrap();
+
+    let (mut client, mut pooled) = (world.client().await, pool.get().await.unwrap());
+    let mut tx = client.transaction().await.unwrap();
+    outbox.emit(&mut tx, &step("k0", 0)).await.unwrap();
+    tx.commit().await.unwrap();
+    let mut tx = pooled.transaction().await.unwrap();
+    outbox.emit(&mut tx, &step("k0", 1)).await.unwrap();
+    tx.commit().await.unwrap();
+    assert_eq!(world.model().await, fold(&steps(1, 2)));
 }

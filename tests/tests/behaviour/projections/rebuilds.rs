@@ -2,6 +2,7 @@ use std::time::Duration;
 
 use sendoff::{
     Entry, Error, Message, Principal,
+    adapter::RelayStore,
     postgres::Sqlx,
     projection::{Phase, Projection, Tx},
 };
@@ -208,4 +209,51 @@ async fn pruned_history_and_a_checkpoint_past_the_head_are_named_errors() {
             .to_string()
             .contains("past the journal's head")
     );
+}
+
+#[tokio::test]
+async fn a_swap_may_take_longer_than_the_lease() {
+    let world = World::new().await;
+    world.commit(&steps(1, 2)).await;
+    let builder = world.coordinator(reduced()).await.lease(Duration::from_secs(1));
+    let running = Running::coordinator(builder).await;
+    running.caught_up().await;
+    let locker = world.client().await;
+    locker.batch_execute("BEGIN; SELECT FROM digests FOR UPDATE").await.unwrap();
+
+    let rebuilding = running.handle.rebuild().await.unwrap();
+    let waiting = format!(
+        "SELECT count(*) FROM pg_stat_activity WHERE query LIKE 'SELECT %{}%swap_shadow%' AND state = 'active' \
+         AND now() - query_start > '3 s'",
+        world.name
+    );
+    let epoch = "SELECT epoch FROM followers";
+    let before: i64 = world.value(epoch).await;
+    until("the swap has waited long", async || world.value::<i64>(&waiting).await > 0).await;
+    assert_eq!(world.value::<i64>(epoch).await, before, "the lease was lost");
+    locker.batch_execute("COMMIT").await.unwrap();
+    rebuilding.finished().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_rebuild_that_races_with_pruning_is_refused_or_exact() {
+    for prunes_first in [true, false] {
+        let (world, written) = (World::new().await, steps(3, 10));
+        let running =
+            Running::coordinator(world.coordinator(reduced().allow_pruning()).await).await;
+        world.commit(&written).await;
+        running.caught_up().await;
+        let prune = async || world.store.prune(Duration::ZERO, 0).await.unwrap().entries;
+        if prunes_first {
+            assert_eq!(prune().await, 30);
+        }
+        assert!(world.value::<bool>("SELECT request_rebuild('digests', in_place => true)").await);
+        let has_ended = async || {
+            prune().await;
+            running.handle.status().await.unwrap().rebuild.is_none()
+        };
+        until("the rebuild has ended", has_ended).await;
+        assert_eq!(running.handle.status().await.unwrap().last_error.is_some(), prunes_first);
+        assert_eq!(world.model().await, fold(&written));
+    }
 }
