@@ -276,6 +276,15 @@ impl CheckpointStore<Memory> for MemoryStore {
         })
     }
 
+    async fn has_rows(&self, _: Tx<'_, Memory>, _: &str, table: &Table) -> Result<bool, Error> {
+        Ok(self
+            .state()
+            .projections
+            .tables
+            .get(&(table.name.clone(), false))
+            .is_some_and(|rows| !rows.is_empty()))
+    }
+
     async fn change_table(
         &self,
         mut tx: Tx<'_, Memory>,
@@ -284,7 +293,7 @@ impl CheckpointStore<Memory> for MemoryStore {
         change: TableChange<'_>,
     ) -> Result<(), Error> {
         let (clears, swaps) = match change {
-            TableChange::Create | TableChange::Check => return Ok(()),
+            TableChange::Create => return Ok(()),
             TableChange::CreateShadow | TableChange::DropShadow => (None, false),
             TableChange::Clear(tenant) => (Some(tenant.map(str::to_owned)), false),
             TableChange::Swap(tenant) => (Some(tenant.map(str::to_owned)), true),

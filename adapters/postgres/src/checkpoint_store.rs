@@ -93,6 +93,11 @@ impl<D: PgDriver> CheckpointStore<D> for Postgres {
         self.call(tx, record, &[name, &json(fault)]).await.map(drop)
     }
 
+    async fn has_rows(&self, tx: Tx<'_, D>, name: &str, table: &Table) -> Result<bool, Error> {
+        let has_rows = "SELECT @schema@.has_rows(@schema@.live_table($1, $2), 'true')::text";
+        Ok(self.call(tx, has_rows, &[name, &table.name]).await?.as_deref() == Some("true"))
+    }
+
     async fn change_table(
         &self,
         mut tx: Tx<'_, D>,
@@ -113,7 +118,6 @@ impl<D: PgDriver> CheckpointStore<D> for Postgres {
                     format!("CREATE TABLE IF NOT EXISTS {} ({columns})", quote(&table.name));
                 return self.run(tx, TABLE_DEADLINE, &create, &[]).await.map(drop);
             }
-            TableChange::Check => ("live_table($1, $2)", None),
             TableChange::Clear(tenant) => {
                 ("clear_table(@schema@.live_table($1, $2), $3, $4)", tenant)
             }
@@ -180,9 +184,7 @@ impl<D: PgDriver> CheckpointStore<D> for Postgres {
         version: u32,
         entries: &[Entry],
     ) -> Result<(), Error> {
-        let mark = format!(
-            "INSERT INTO @schema@.inlined SELECT jsonb_array_elements_text($2::jsonb), $1, {version}"
-        );
+        let mark = format!("SELECT @schema@.mark_inlined($1, {version}, $2::jsonb)::text");
         self.call(tx, &mark, &[name, &json(&Vec::from_iter(entries.iter().map(Entry::id)))])
             .await
             .map(drop)

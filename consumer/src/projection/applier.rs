@@ -56,7 +56,7 @@ impl<D: Driver> Applier<D> {
         routes: &Routes<D>,
         session: Option<Box<dyn Session<D>>>,
         records: &[Record],
-        deadline: Option<Instant>,
+        deadline: Instant,
     ) -> Result<(Option<Box<dyn Session<D>>>, usize), BoxError> {
         let entry =
             |record: &Record| record.entry.clone().map_err(|row| PermanentError::new(row.error));
@@ -74,7 +74,7 @@ impl<D: Driver> Applier<D> {
             } else {
                 self.service.clone().oneshot(run.entries.swap_remove(0)).await?;
             }
-            if run.completes > 0 && deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+            if run.completes > 0 && Instant::now() >= deadline {
                 applied = run.completes;
                 break;
             }

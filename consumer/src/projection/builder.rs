@@ -7,7 +7,7 @@ use sendoff_outbox::{
 use tokio::sync::watch;
 
 use super::{
-    CheckpointStore, Coordinator, Database, Driver, InlineProjection, Projection, TableChange,
+    CheckpointStore, Coordinator, Database, Driver, InlineProjection, Projection,
     applier::Applier,
     coordinator::{Control, Parts},
     registration::{register, validate},
@@ -157,12 +157,13 @@ impl<D: Driver> CoordinatorBuilder<D> {
         check_duration("handler_timeout", settings.handler_timeout, Duration::from_millis(1))?;
         validate(&projection, mode, self.has_catalog)?;
         let name = projection.name.clone();
+        let mut has_rows = false;
         if let Some(table) = &projection.table {
             let mut session = pool.begin().await?;
-            store.change_table(session.tx(), &name, table, TableChange::Check).await?;
+            has_rows = store.has_rows(session.tx(), &name, table).await?;
             session.commit().await?;
         }
-        let stored = register(&projection, mode, &*store).await?;
+        let stored = register(&projection, mode, has_rows, &*store).await?;
 
         let selection = Selection {
             event_types: stored.state.event_types.iter().cloned().collect(),
@@ -183,6 +184,7 @@ impl<D: Driver> CoordinatorBuilder<D> {
             store: store.clone(),
             version: projection.version,
             selection,
+            needs: projection.needs(),
             metrics: self.metrics.or_owner(&name),
             lag_limit: self.lag_limit,
             seen: watch::Sender::new(stored),

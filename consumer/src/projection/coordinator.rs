@@ -19,11 +19,11 @@ use super::{
     applier::Applier,
     builder::Settings,
     runner::Runner,
-    state::{Mode, Rebuild, State, Stored},
+    state::{Rebuild, State, Stored},
 };
 
 /// How soon a change that another process made to the state is noticed.
-const WATCH_INTERVAL: Duration = Duration::from_millis(500);
+pub(super) const WATCH_INTERVAL: Duration = Duration::from_millis(500);
 const WATCHES_PER_SAMPLE: u32 = 10;
 /// A batch that does not finish in this time is rolled back, which loses nothing.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(10);
@@ -47,6 +47,7 @@ pub(super) struct Control {
     pub(super) name: String,
     pub(super) version: u32,
     pub(super) selection: Selection,
+    pub(super) needs: Vec<String>,
     pub(super) store: Arc<dyn ProjectionStates>,
     pub(super) follower: Follower,
     pub(super) metrics: Metrics,
@@ -153,13 +154,13 @@ impl Control {
 
     /// Refuses to read on over a gap, unless a rebuild is what is needed anyway.
     pub(super) async fn check_history(&self, stored: &Stored) -> Result<(), Error> {
-        let pruned = self.store.pruned_through(&self.selection.event_types).await?;
+        let pruned = self.store.pruned_through(&self.needs).await?;
         let (position, head) = (stored.position, self.store.cut().await?.position);
         if stored.state.rebuild.is_some() || stored.state.needs_rebuild.is_some() {
             Ok(())
         } else if position > head {
             Err(self.error(format!("is at position {position}, past the journal's head at {head}")))
-        } else if pruned > position && stored.state.mode != Mode::SideEffects {
+        } else if pruned > position {
             Err(self.error(format!(
                 "needs events after position {position}, which are pruned up to {pruned}"
             )))

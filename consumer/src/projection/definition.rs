@@ -23,6 +23,7 @@ pub struct Projection<D: Driver> {
     pub(super) table: Option<Table>,
     pub(super) on_reset: Vec<Box<dyn for<'a> ResetHook<'a, D>>>,
     pub(super) keeps_history: bool,
+    accepts_gaps: bool,
     /// Set for side effects, which have no model.
     pub(super) start: Option<Start>,
     /// A mistake in the definition, reported at start-up.
@@ -39,6 +40,7 @@ impl<D: Driver> Projection<D> {
             table: None,
             on_reset: Vec::new(),
             keeps_history: true,
+            accepts_gaps: false,
             start: None,
             mistake: None,
         }
@@ -67,7 +69,8 @@ impl<D: Driver> Projection<D> {
         })
     }
 
-    /// The table's column for the tenant, which allows a rebuild for one tenant. Call it after `table`.
+    /// The table's column for the tenant, which allows a rebuild for one tenant. It must hold
+    /// the tenant of the entry's principal. Call this after `table`.
     pub fn tenant_column(mut self, column: impl Into<String>) -> Self {
         match &mut self.table {
             Some(table) => table.tenant_column = Some(column.into()),
@@ -144,6 +147,13 @@ impl<D: Driver> Projection<D> {
         self
     }
 
+    /// Builds and rebuilds from the events that the journal still holds, although retention has
+    /// pruned earlier ones. The model then lacks those.
+    pub fn accept_pruned_history(mut self) -> Self {
+        self.accepts_gaps = true;
+        self
+    }
+
     /// Creates the table unless it exists. Changing its columns is up to your own migrations.
     pub async fn migrate(
         &self,
@@ -154,6 +164,12 @@ impl<D: Driver> Projection<D> {
         let mut session = pool.begin().await?;
         store.change_table(session.tx(), &self.name, table, TableChange::Create).await?;
         session.commit().await
+    }
+
+    /// The event types of which none may have been pruned.
+    pub(super) fn needs(&self) -> Vec<String> {
+        let needs_all = !self.accepts_gaps && self.start.is_none();
+        self.routes.event_types().into_iter().filter(|_| needs_all).collect()
     }
 
     pub(super) fn error(&self, problem: impl Into<String>) -> Error {

@@ -5,11 +5,13 @@ use std::time::SystemTime;
 
 use sendoff_outbox::{Batch, Error, Measurement, Position, Selection, internal::describe};
 
+use tokio::time::{Instant, sleep};
+
 use super::{
     Driver, Move, Phase, Session, Strategy, TableChange, Track,
-    coordinator::Parts,
+    coordinator::{Parts, WATCH_INTERVAL},
     registration::cut_all,
-    runner::{Cursor, Runner, Turn},
+    runner::{BATCH_TIME, Cursor, Runner, Turn},
     state::{Mode, Rebuild, State},
 };
 use crate::layers::guard;
@@ -42,6 +44,10 @@ pub(super) async fn plan<D: Driver>(
         (.., Some(_)) if !has_tenants => {
             Some("needs a `tenant_column` to be rebuilt for one tenant")
         }
+        // Only a shadow shows in time that a handler's rows and their entries differ in tenant.
+        (_, Strategy::InPlace, Some(_)) if table.is_some_and(|table| table.columns.is_some()) => {
+            Some("can be rebuilt for one tenant only in a shadow")
+        }
         (.., Some(_)) if state.needs_rebuild.is_some() => Some("needs a rebuild for all tenants"),
         (.., Some(tenant)) if tenant.is_empty() || tenant.contains('\0') => {
             Some("has no such tenant")
@@ -50,7 +56,7 @@ pub(super) async fn plan<D: Driver>(
     };
     obstacle.map_or(Ok(()), |obstacle| Err(projection.error(obstacle)))?;
     // Once the request is stored, nothing more is pruned, and the runner checks this again.
-    let pruned = store.pruned_through(&control.selection.event_types).await?;
+    let pruned = store.pruned_through(&control.needs).await?;
     if pruned > 0 {
         return Err(projection
             .error(format!("cannot be rebuilt: its events are pruned up to position {pruned}")));
@@ -94,6 +100,10 @@ impl<D: Driver> Runner<'_, D> {
 
     async fn reset(&mut self, rebuild: &Rebuild, cursor: &mut Cursor) -> Result<Turn, Error> {
         let Parts { projection, settings, .. } = self.parts;
+        if rebuild.strategy == Some(Strategy::InPlace) {
+            // Every replica learns that the model is not whole before it is emptied.
+            sleep(2 * WATCH_INTERVAL).await;
+        }
         let mut session = self.begin(Track::Live).await?;
         if rebuild.strategy == Some(Strategy::Shadow) {
             self.change_table(&mut session, TableChange::CreateShadow).await?;
@@ -149,7 +159,7 @@ impl<D: Driver> Runner<'_, D> {
     }
 
     /// Applies the last stretch and goes live, in one transaction. Returns `None` if an event of the
-    /// stretch failed, which ordinary steps then find.
+    /// stretch failed, or it took too long; ordinary steps then deal with it.
     async fn finish(
         &mut self,
         rebuild: &Rebuild,
@@ -165,11 +175,13 @@ impl<D: Driver> Runner<'_, D> {
             end = cut_all(&*control.store).await?;
         }
         let (mut position, mut events) = (cursor.position, 0);
+        let deadline = Instant::now() + BATCH_TIME;
         while position < end {
             let batch = self.read(rebuild, position, end).await?;
             let applied =
-                applier.apply(&projection.routes, Some(session), &batch.records, None).await;
-            let Ok((Some(returned), _)) = applied else { return Ok(None) };
+                applier.apply(&projection.routes, Some(session), &batch.records, deadline).await;
+            let is_all = |(_, count): &(_, usize)| *count == batch.records.len();
+            let Some((Some(returned), _)) = applied.ok().filter(is_all) else { return Ok(None) };
             (session, position, events) = (returned, batch.through, events + batch.records.len());
         }
         let stretch = Move { track: Track::Rebuild, from: cursor.position, to: position };

@@ -51,6 +51,7 @@ pub(super) fn validate<D: Driver>(
 pub(super) async fn register<D: Driver>(
     projection: &Projection<D>,
     mode: Mode,
+    has_rows: bool,
     store: &dyn ProjectionStates,
 ) -> Result<Stored, Error> {
     let head = cut_all(store).await?;
@@ -61,20 +62,21 @@ pub(super) async fn register<D: Driver>(
         table: projection.table.as_ref().map(|table| table.name.clone()),
         keeps_history: projection.keeps_history,
         history_until: if mode == Mode::SideEffects { 0 } else { head },
+        // They would be counted twice, and only a person can say that they may go.
+        needs_rebuild: has_rows.then(|| "its table already had rows".to_owned()),
         ..State::default()
     };
     let position = if projection.start == Some(Start::Now) { head } else { 0 };
-    let needs = Vec::from_iter(
-        definition.event_types.iter().filter(|_| mode != Mode::SideEffects).cloned(),
-    );
+    let needs = projection.needs();
     store.create(&projection.name, &definition.to_json(), position, &needs).await?;
+    let is_pruned = store.pruned_through(&needs).await? > 0;
     Stored::update(store, &projection.name, |state| {
-        adopt(state, &definition).map_err(|problem| projection.error(problem))
+        adopt(state, &definition, is_pruned).map_err(|problem| projection.error(problem))
     })
     .await
 }
 
-fn adopt(state: &mut State, definition: &State) -> Result<(), String> {
+fn adopt(state: &mut State, definition: &State, is_pruned: bool) -> Result<(), String> {
     let State { mode, version, event_types, table, keeps_history, .. } = definition.clone();
     if (state.mode == Mode::SideEffects) != (mode == Mode::SideEffects) {
         return Err("has the name of a projection of another kind; choose another".to_owned());
@@ -93,6 +95,17 @@ fn adopt(state: &mut State, definition: &State) -> Result<(), String> {
         );
     }
     if version > state.version && mode != Mode::SideEffects {
+        if is_pruned {
+            return Err("cannot be rebuilt for its new version: some of its events are pruned; \
+                        go back, or call `accept_pruned_history`"
+                .to_owned());
+        } else if (state.mode, mode) == (Mode::Inline, Mode::Async) {
+            // Old replicas would go on applying each event inline too.
+            return Err(
+                "runs inline; stop all its replicas and retire it with `sendoff.forget` first"
+                    .to_owned(),
+            );
+        }
         state.needs_rebuild = Some(format!("its definition has changed to version {version}"));
         // Only a person starts a rebuild that empties the live model, but one that has must go on.
         let strategy =

@@ -17,7 +17,7 @@ use super::{
 use crate::PermanentError;
 
 /// Bounds how long a transaction holds its locks, and how much work an error wastes.
-const BATCH_TIME: Duration = Duration::from_secs(1);
+pub(super) const BATCH_TIME: Duration = Duration::from_secs(1);
 const IDLE: Duration = Duration::from_secs(60);
 
 /// A checkpoint, and what has been read beyond it.
@@ -83,6 +83,20 @@ impl<'a, D: Driver> Runner<'a, D> {
         let mut live = Cursor::new(Track::Live, stored.position);
         let mut rebuild = Cursor::new(Track::Rebuild, stored.rebuild_position);
         let mut runner = Self { parts, lease, stored };
+        for Cursor { track, position, .. } in [&live, &rebuild] {
+            // The last owner may have got past its fault, and died before saying so.
+            let is_own = *track == Track::Live || runner.stored.state.rebuild.is_some();
+            if is_own
+                && runner
+                    .stored
+                    .state
+                    .fault_of(*track)
+                    .as_ref()
+                    .is_some_and(|fault| fault.position <= *position)
+            {
+                runner.set_fault(*track, None).await?;
+            }
+        }
         while !stop.is_cancelled() {
             runner.stored = seen.borrow_and_update().clone();
             if runner.stored.state.version > control.version {
@@ -176,7 +190,7 @@ impl<'a, D: Driver> Runner<'a, D> {
         let session = if has_model { Some(self.begin(cursor.track).await?) } else { None };
         let (records, deadline) = (&cursor.ahead.records[..count], Instant::now() + BATCH_TIME);
         let (session, applied) =
-            match applier.apply(&projection.routes, session, records, Some(deadline)).await {
+            match applier.apply(&projection.routes, session, records, deadline).await {
                 Ok(done) => done,
                 Err(error) => return Ok(Err(error)),
             };

@@ -73,7 +73,10 @@ pub trait CheckpointStore<D: Driver>: ProjectionStates {
     /// Records that an event was skipped.
     async fn record_skip(&self, tx: Tx<'_, D>, name: &str, fault: &Fault) -> Result<(), Error>;
 
-    /// Checks or changes the projection's table as a whole.
+    /// Whether the projection's table has any rows. Fails if it does not exist.
+    async fn has_rows(&self, tx: Tx<'_, D>, name: &str, table: &Table) -> Result<bool, Error>;
+
+    /// Changes the projection's table as a whole.
     async fn change_table(
         &self,
         tx: Tx<'_, D>,
@@ -100,7 +103,8 @@ pub trait CheckpointStore<D: Driver>: ProjectionStates {
         rows: &[(RowKey, Option<String>)],
     ) -> Result<(), Error>;
 
-    /// Records that this version applied the entries inline.
+    /// Records that this version applied the entries inline. Fails unless the state's `"mode"` is
+    /// `"inline"`: otherwise a coordinator would apply them again.
     async fn mark_inlined(
         &self,
         tx: Tx<'_, D>,
@@ -165,8 +169,6 @@ pub struct Table {
 pub enum TableChange<'a> {
     /// Create it unless it exists.
     Create,
-    /// Fail unless it exists.
-    Check,
     /// Delete its rows, or one tenant's.
     Clear(Option<&'a str>),
     /// Create an empty shadow of it, or fail with the reason why it cannot have one.

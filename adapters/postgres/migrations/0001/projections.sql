@@ -39,7 +39,8 @@ BEGIN
         RETURN;
     ELSIF @schema@.pruned_through(needs) > after THEN
         PERFORM @schema@.refuse_projection(_name, format(
-            'needs events that are pruned, up to position %s', @schema@.pruned_through(needs)));
+            'needs events that are pruned, up to position %s; call `accept_pruned_history` to do without them',
+            @schema@.pruned_through(needs)));
     END IF;
     PERFORM @schema@.refuse_projection(_name, format(
         'shares its table with `%s`; join the two with `together_with`, so they are rebuilt together', name))
@@ -80,6 +81,15 @@ BEGIN
     RETURN FOUND;
 END $$;
 
+CREATE FUNCTION @schema@.mark_inlined(_name text, _version integer, ids jsonb) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF NOT EXISTS (SELECT FROM @schema@.projections WHERE name = _name AND state ->> 'mode' = 'inline') THEN
+        PERFORM @schema@.refuse_projection(_name, 'no longer runs inline; deploy this process without it');
+    END IF;
+    INSERT INTO @schema@.inlined SELECT jsonb_array_elements_text(ids), _name, _version;
+END $$;
+
 -- Like read(), for the entries that a projection selects.
 CREATE FUNCTION @schema@.replay(
     after bigint, until bigint, entries bigint, bytes bigint, event_types text[], tenant text,
@@ -107,7 +117,7 @@ DECLARE
     follower text := 'projection#' || _name;
 BEGIN
     IF NOT is_live THEN
-        PERFORM @schema@.check_shadow_writes(_name);
+        PERFORM @schema@.check_rebuild_writes(_name);
     END IF;
     PERFORM FROM @schema@.followers WHERE name = follower FOR NO KEY UPDATE;
     -- It differs after a commit whose answer was lost.

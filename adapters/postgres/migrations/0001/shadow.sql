@@ -15,18 +15,26 @@ BEGIN
     END IF;
 END $$;
 
--- A write to any other table would be made twice: once live, and once by the rebuild.
-CREATE FUNCTION @schema@.check_shadow_writes(projection text) RETURNS void LANGUAGE sql AS $$
-    SELECT @schema@.refuse_projection(projection, format(
-        'writes to %s.%s, outside its shadow; name its table without a schema, or rebuild it in place',
-        n.nspname, c.relname))
+-- An emit, or during a shadow rebuild a write to any other table, would be made twice: once live,
+-- and once by the rebuild.
+CREATE FUNCTION @schema@.check_rebuild_writes(projection text) RETURNS void LANGUAGE sql AS $$
+    SELECT @schema@.refuse_projection(projection, CASE c.oid
+        WHEN '@schema@.entries'::regclass THEN 'emits events, which a rebuild would emit again; move that to a consumer'
+        ELSE format('writes to %s.%s, outside its shadow; name its table without a schema, or rebuild it in place',
+                    n.nspname, c.relname) END)
     FROM pg_locks l JOIN pg_class c ON c.oid = l.relation JOIN pg_namespace n ON n.oid = c.relnamespace
-    WHERE current_setting('sendoff.shadow', true) = 'on'
-      AND l.pid = pg_backend_pid() AND l.mode = 'RowExclusiveLock'
-      AND c.relkind IN ('r', 'p', 'f') AND c.relpersistence <> 't'
-      AND n.nspname <> @schema@.shadow_schema(projection)
-      AND c.oid NOT IN ('@schema@.skipped'::regclass, '@schema@.entries'::regclass)
+    WHERE l.pid = pg_backend_pid() AND l.mode = 'RowExclusiveLock'
+      AND (c.oid = '@schema@.entries'::regclass
+           OR current_setting('sendoff.shadow', true) = 'on'
+              AND c.relkind IN ('r', 'p', 'f') AND c.relpersistence <> 't'
+              AND n.nspname <> @schema@.shadow_schema(projection) AND c.oid <> '@schema@.skipped'::regclass)
 $$;
+
+CREATE FUNCTION @schema@.has_rows(relation regclass, condition text, OUT found_any boolean)
+LANGUAGE plpgsql AS $$
+BEGIN
+    EXECUTE format('SELECT EXISTS (SELECT FROM %s WHERE %s)', relation, condition) INTO found_any;
+END $$;
 
 CREATE FUNCTION @schema@.live_table(projection text, name text) RETURNS regclass LANGUAGE plpgsql AS $$
 DECLARE
@@ -77,7 +85,8 @@ BEGIN
             THEN 'the table has an identity column'
     END INTO obstacle FROM pg_class WHERE oid = live;
     IF obstacle IS NOT NULL THEN
-        PERFORM @schema@.refuse_projection(projection, 'cannot be rebuilt in a shadow: ' || obstacle);
+        PERFORM @schema@.refuse_projection(projection, format(
+            'cannot be rebuilt in a shadow: %s; change that, or run it async and rebuild it in place', obstacle));
     END IF;
     PERFORM @schema@.drop_shadow(projection);
     EXECUTE format('CREATE SCHEMA %1$I; CREATE TABLE %1$I.%2$I (LIKE %3$s INCLUDING ALL)',
@@ -96,8 +105,16 @@ BEGIN
     IF shadow IS NULL THEN
         PERFORM @schema@.refuse_projection(projection, 'has lost its shadow; rebuild it again');
     END IF;
-    PERFORM @schema@.check_shadow_writes(projection);
+    PERFORM @schema@.check_rebuild_writes(projection);
     PERFORM set_config('sendoff.shadow', 'off', true);
+    IF tenant IS NOT NULL THEN
+        IF @schema@.has_rows(shadow, format('%I IS DISTINCT FROM %L', tenant_column, tenant))
+           OR NOT @schema@.has_rows(shadow, 'true')
+              AND @schema@.has_rows(live, format('%I = %L', tenant_column, tenant)) THEN
+            PERFORM @schema@.refuse_projection(
+                projection, 'has rows whose tenant is not that of their entries; rebuild it for all tenants');
+        END IF;
+    END IF;
     SELECT string_agg(quote_ident(attname), ', ') INTO columns FROM pg_attribute
     WHERE attrelid = shadow AND attnum > 0 AND NOT attisdropped AND attgenerated = '';
     PERFORM @schema@.clear_table(live, tenant_column, tenant);
@@ -107,8 +124,27 @@ EXCEPTION WHEN integrity_constraint_violation OR undefined_column THEN
     PERFORM @schema@.refuse_projection(projection, 'has a rebuilt model that its table refuses: ' || SQLERRM);
 END $$;
 
--- New writers queue behind this while it waits, so it does not wait long. Cuts go on.
+-- The transactions that have emitted and are still open.
+CREATE VIEW @schema@.open_writers AS
+SELECT virtualtransaction FROM pg_locks
+WHERE relation = '@schema@.entries'::regclass AND mode = 'RowExclusiveLock' AND granted
+  AND database = (SELECT oid FROM pg_database WHERE datname = current_database());
+
+-- New writers queue behind this while it waits, so it waits only briefly, and not at all for a
+-- transaction that looks slow. Cuts go on.
 CREATE FUNCTION @schema@.lock_out_writers() RETURNS void LANGUAGE plpgsql SET lock_timeout = '500ms' AS $$
+DECLARE
+    earlier text[] := ARRAY(TABLE @schema@.open_writers);
 BEGIN
+    IF earlier <> '{}' THEN
+        PERFORM pg_sleep(0.25);
+    END IF;
+    IF earlier && ARRAY(TABLE @schema@.open_writers) THEN
+        RAISE lock_not_available;
+    END IF;
+    -- In the order in which pruning takes them.
+    PERFORM @schema@.lock_retention();
     LOCK TABLE @schema@.entries IN SHARE MODE;
+EXCEPTION WHEN lock_not_available THEN
+    RAISE 'the rebuild waits for a long transaction that has emitted' USING ERRCODE = 'lock_not_available';
 END $$;

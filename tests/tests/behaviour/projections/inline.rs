@@ -89,3 +89,19 @@ async fn tokio_postgres_and_deadpool_transactions_apply_it_too() {
     tx.commit().await.unwrap();
     assert_eq!(world.model().await, fold(&steps(1, 2)));
 }
+
+#[tokio::test]
+async fn a_rebuild_waits_for_a_long_transaction_and_says_so() {
+    let world = World::new().await;
+    let (running, outbox) = world.inline(digests().on(upsert)).await;
+    let mut slow = world.pool().await.begin().await.unwrap();
+    outbox.emit(&mut slow, &step("k0", 0)).await.unwrap();
+    let rebuilding = running.handle.rebuild().await.unwrap();
+    until("it says so", async || {
+        running.handle.health().to_string().contains("a long transaction")
+    })
+    .await;
+    slow.commit().await.unwrap();
+    rebuilding.finished().await.unwrap();
+    assert_eq!(world.model().await, fold(&steps(1, 1)));
+}

@@ -164,7 +164,7 @@ async fn a_shadow_is_refused_with_the_reason_and_changes_nothing() {
     );
 
     let name = &world.name;
-    world.execute(&format!("CREATE ROLE {name}; GRANT USAGE ON SCHEMA {name} TO {name}")).await;
+    world.execute(&format!("CREATE ROLE {name}; GRANT USAGE ON SCHEMA {name} TO {name}; GRANT ALL ON digests TO {name}")).await;
     let pool = sqlx::PgPool::connect(&format!("{}%20-crole%3D{name}", world.url())).await.unwrap();
     let stranger =
         sendoff::projection::Coordinator::builder(&world.store, pool, digests().on(upsert));
@@ -256,4 +256,36 @@ async fn a_rebuild_that_races_with_pruning_is_refused_or_exact() {
         assert_eq!(running.handle.status().await.unwrap().last_error.is_some(), prunes_first);
         assert_eq!(world.model().await, fold(&written));
     }
+}
+
+#[tokio::test]
+async fn a_rebuild_repeats_no_emit_and_takes_no_rows_from_the_wrong_tenant() {
+    async fn emits(_: Message<Step>, mut tx: Tx<'_, Sqlx>) -> Result<(), sqlx::Error> {
+        sqlx::query("SELECT emit('derived', '{}')").execute(&mut *tx).await.map(drop)
+    }
+    let world = World::new().await;
+    world.commit(&steps(1, 2)).await;
+    let emitting = Projection::new("emitting").table("unused", "id integer").on(emits);
+    let emitting = Running::coordinator(world.coordinator(emitting).await).await;
+    emitting.caught_up().await;
+    for request in [emitting.handle.rebuild(), emitting.handle.rebuild().in_place()] {
+        assert!(
+            request
+                .await
+                .unwrap()
+                .finished()
+                .await
+                .unwrap_err()
+                .to_string()
+                .contains("emits events")
+        );
+    }
+    assert_eq!(world.value::<i64>("SELECT count(*) FROM entries").await, 4);
+
+    let by_key =
+        Running::coordinator(world.coordinator(digests().tenant_column("key").on(upsert)).await)
+            .await;
+    by_key.caught_up().await;
+    assert!(by_key.handle.rebuild().tenant("k0").await.unwrap().finished().await.is_err());
+    assert_eq!(world.model().await, fold(&steps(1, 2)));
 }

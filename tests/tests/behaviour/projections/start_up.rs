@@ -1,5 +1,8 @@
+use std::time::Duration;
+
 use sendoff::{
     Catalog, Entry, Error, Event, Message,
+    adapter::RelayStore,
     postgres::Sqlx,
     projection::{Coordinator, Projection, Tx},
 };
@@ -84,5 +87,62 @@ async fn projections_that_share_a_table_are_rebuilt_together() {
     world.commit(&[step("k0", 0)]).await;
     world.commit_entries(&leaps(&[step("k0", 1)])).await;
     running.handle.rebuild().await.unwrap().finished().await.unwrap();
+    assert_eq!(world.model().await, fold(&steps(1, 2)));
+}
+
+#[tokio::test]
+async fn rows_that_were_there_before_are_not_counted_twice() {
+    let world = World::new().await;
+    world.commit(&steps(1, 3)).await;
+    let (first, outbox) = world.inline(digests().on(upsert)).await;
+    first.caught_up().await;
+    let as_async = async || world.coordinator(digests().version(2).on(upsert)).await;
+    assert!(as_async().await.build().await.unwrap_err().to_string().contains("retire it"));
+    first.stop().await;
+    assert!(world.value::<bool>("SELECT forget('projection#digests')").await);
+
+    let again = Running::coordinator(as_async().await).await;
+    assert!(
+        again.handle.status().await.unwrap().needs_rebuild.is_some() && !again.handle.is_whole()
+    );
+    let mut tx = world.pool().await.begin().await.unwrap();
+    assert!(
+        outbox
+            .emit(&mut tx, &step("k0", 3))
+            .await
+            .unwrap_err()
+            .to_string()
+            .contains("no longer runs inline")
+    );
+    drop(tx);
+    again.handle.rebuild().await.unwrap().finished().await.unwrap();
+    assert_eq!(world.model().await, fold(&steps(1, 3)));
+}
+
+#[tokio::test]
+async fn a_new_version_that_needs_pruned_events_leaves_the_old_one_running_unless_told_otherwise() {
+    let world = World::new().await;
+    let old = Running::coordinator(world.coordinator(digests().on(upsert)).await).await;
+    world.commit_entries(&leaps(&steps(1, 1))).await;
+    old.caught_up().await;
+    assert_eq!(world.store.prune(Duration::ZERO, 0).await.unwrap().entries, 1);
+
+    let newer = || digests().version(2).on(upsert).on(leap);
+    assert!(
+        world
+            .coordinator(newer())
+            .await
+            .build()
+            .await
+            .unwrap_err()
+            .to_string()
+            .contains("are pruned")
+    );
+    world.commit(&steps(1, 2)).await;
+    old.caught_up().await;
+    Running::coordinator(world.coordinator(newer().accept_pruned_history()).await)
+        .await
+        .caught_up()
+        .await;
     assert_eq!(world.model().await, fold(&steps(1, 2)));
 }
