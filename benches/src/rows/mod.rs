@@ -70,7 +70,6 @@ async fn alternate(
             rates[side].push(if side == 0 { ours().await? } else { baseline().await? });
         }
     }
-    eprintln!("  rounds: {:.0?} against {:.0?}", rates[0], rates[1]);
     Ok(rates.map(|mut rates| {
         rates.sort_by(f64::total_cmp);
         rates[rounds / 2]

@@ -181,22 +181,31 @@ async fn a_cut_runs_alone_and_under_its_own_settings() {
 
 #[tokio::test]
 async fn a_sequence_that_went_back_fails_emit_and_says_how_to_mend_it() {
-    let world = World::new().await;
-    world.commit(&steps(5, 1)).await;
-    let mut position = 0;
-    read_on(&world.store, &mut position).await;
-    world.execute("DELETE FROM entries; SELECT setval('entries_seq', 2)").await;
-
-    let mut client = world.client().await;
-    for batch in [steps(1, 1), steps(2, 1)] {
-        let result = world.outbox.emit_all(&mut client.transaction().await.unwrap(), &batch).await;
-        let Err(Error::SequenceWentBack(text)) = result else { panic!("{result:?}") };
-        if batch.len() == 2 {
-            world.execute(text.split_once("Run: ").unwrap().1).await;
+    for has_moved in [false, true] {
+        let world = World::new().await;
+        let (mut client, mut position) = (world.client().await, 0);
+        // Often enough for this connection to keep its plan.
+        for _ in 0..10 {
+            client.batch_execute("SELECT emit('t', '{}')").await.unwrap();
         }
+        read_on(&world.store, &mut position).await;
+        world.execute("DELETE FROM entries; SELECT setval('entries_seq', 2)").await;
+        if has_moved {
+            world.execute("SELECT setval('high_water_seq', 1)").await;
+            client = world.client().await;
+        }
+
+        let mut remedy = String::new();
+        for batch in [steps(1, 1), steps(2, 1)] {
+            let result =
+                world.outbox.emit_all(&mut client.transaction().await.unwrap(), &batch).await;
+            let Err(Error::SequenceWentBack(text)) = result else { panic!("{result:?}") };
+            remedy = text;
+        }
+        world.execute(remedy.split_once("Run: ").unwrap().1).await;
+        world.commit(&steps(1, 1)).await;
+        assert_eq!(read_on(&world.store, &mut position).await.len(), 1);
     }
-    world.commit(&steps(1, 1)).await;
-    assert_eq!(read_on(&world.store, &mut position).await.len(), 1);
 }
 
 #[tokio::test]

@@ -1,19 +1,35 @@
-CREATE FUNCTION @schema@.sequence_went_back(mark bigint) RETURNS bigint LANGUAGE plpgsql AS $$
+-- Draws a seq, unless the sequence has gone back: no cut would ever find that entry.
+CREATE FUNCTION @schema@.checked_draw() RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    mark  bigint := (SELECT high_water FROM @schema@.head);
+    drawn bigint := nextval('@schema@.entries_seq');
 BEGIN
-    RAISE 'the journal''s sequence has gone back, as after a move by logical replication'
-    USING ERRCODE = 'SO002', HINT = format(
-        'Run: SELECT setval(%L, greatest(%s, max(seq))) FROM %s',
-        '@schema@.entries_seq', mark, '@schema@.entries');
+    IF drawn <= mark THEN
+        RAISE 'the journal''s sequence has gone back, as after a move by logical replication'
+        USING ERRCODE = 'SO002', HINT = format(
+            'Run: SELECT setval(%L, greatest(%s, max(seq))) FROM %s',
+            '@schema@.entries_seq', mark, '@schema@.entries');
+    END IF;
+    RETURN drawn;
 END $$;
 
--- Draws the first seq of a write; a view, because it then runs in the plan of the insert. Cuts
--- assume that a transaction has its id before it has a seq.
+-- Marked IMMUTABLE so that it runs when a statement is planned, and not each time that it runs.
+CREATE FUNCTION @schema@.high_water_when_planned() RETURNS bigint LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN (SELECT high_water FROM @schema@.head);
+END $$;
+
+-- The first seq of a write; a view, so that it is part of the insert's plan.
+--
+-- Reading the head for each write would cost a twentieth of a small transaction, so two cheaper marks
+-- stand in for it. The plan's catches a move to another server, where every plan is new. The
+-- sequence's catches a `setval` on this one. Cuts assume that a transaction has its id before its seq.
 CREATE VIEW @schema@.draw AS
 SELECT CASE WHEN pg_current_xact_id() IS NOT NULL THEN
-           CASE WHEN nextval('@schema@.entries_seq') > high_water THEN currval('@schema@.entries_seq')
-                ELSE @schema@.sequence_went_back(high_water) END
-       END AS seq
-FROM @schema@.cuts ORDER BY last_position DESC LIMIT 1;
+           CASE WHEN greatest(@schema@.high_water_when_planned(), pg_sequence_last_value('@schema@.high_water_seq'))
+                     < nextval('@schema@.entries_seq')
+                THEN currval('@schema@.entries_seq') ELSE @schema@.checked_draw() END
+       END AS seq;
 
 -- The library's way in. It trusts its arguments, which an `Entry` has validated; SQL uses emit().
 CREATE FUNCTION @schema@.append(

@@ -77,7 +77,7 @@ BEGIN
     END IF;
 
     -- A cut lost in a crash would be made again with other positions.
-    PERFORM set_config('synchronous_commit', 'on', true);
+    PERFORM set_config('synchronous_commit', 'on', true), setval('@schema@.high_water_seq', mark);
     WITH running AS (
         SELECT pg_snapshot_xip(seen) AS xid
     ), writers AS (

@@ -32,6 +32,8 @@ CREATE TABLE @schema@.cuts (
     seqs           int8multirange NOT NULL,
     kept_for       integer -- a hash of the kept event types, if they are why its entries remain
 );
+-- A copy of the head's high_water that is cheap to read.
+CREATE SEQUENCE @schema@.high_water_seq MINVALUE 0;
 CREATE INDEX cuts_seqs ON @schema@.cuts USING gist (seqs);
 INSERT INTO @schema@.cuts VALUES (0, 0, DEFAULT, 0, '{}', '{}', 0, 0, '{}');
 
