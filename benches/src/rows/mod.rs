@@ -16,8 +16,6 @@ pub(crate) struct Row {
     pub(crate) run: fn() -> LocalBoxFuture<'static, Result<[f64; 2]>>,
 }
 
-const ROUNDS: usize = 5;
-
 pub(crate) const ROWS: &[Row] = &[
     Row { name: "emit", unit: "transactions/s", run: || emit::run(Driver::Deadpool).boxed_local() },
     Row {
@@ -34,17 +32,17 @@ pub(crate) const ROWS: &[Row] = &[
     Row {
         name: "relay-drain",
         unit: "entries/s",
-        run: || alternate(ROUNDS, drain::journal, drain::status_column).boxed_local(),
+        run: || alternate(5, drain::journal, drain::status_column).boxed_local(),
     },
     Row {
         name: "relay-rabbitmq",
         unit: "entries/s",
-        run: || alternate(ROUNDS, publish::relay, publish::raw).boxed_local(),
+        run: || alternate(5, publish::relay, publish::raw).boxed_local(),
     },
     Row {
         name: "consume-redis",
         unit: "entries/s",
-        run: || alternate(ROUNDS, consume::consumer, consume::raw).boxed_local(),
+        run: || alternate(9, consume::consumer, consume::raw).boxed_local(),
     },
     Row {
         name: "rebuild-handler",
