@@ -54,8 +54,7 @@ pub async fn commit<F: StoreFixture>(fixture: &F, store: &F::Store, entries: &[E
 
 /// Cuts, and reads everything after a position.
 pub async fn read_all(store: &impl Journal, mut after: Position) -> Vec<Record> {
-    while store.cut().await.unwrap().more {}
-    let (head, mut records) = (store.cut().await.unwrap().position, Vec::new());
+    let (head, mut records) = (store.cut_all().await.unwrap(), Vec::new());
     while after < head {
         let batch = store.read(after, AMPLE).await.unwrap();
         assert!(batch.through > after, "a read before the head must move");

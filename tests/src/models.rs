@@ -134,14 +134,8 @@ impl Running<CoordinatorHandle> {
     /// Waits until it is live, with nothing pending.
     pub async fn caught_up(&self) {
         let is_caught_up = async || {
-            // A status may miss the last commit if another cut was under way, but two cannot.
-            for _ in 0..2 {
-                let status = self.handle.status().await.unwrap();
-                if status.phase != Phase::Live || status.pending_events > 0 {
-                    return false;
-                }
-            }
-            true
+            let status = self.handle.status().await.unwrap();
+            status.phase == Phase::Live && status.pending_events == 0
         };
         until("the projection has caught up", is_caught_up).await;
     }

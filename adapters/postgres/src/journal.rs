@@ -21,9 +21,7 @@ impl Journal for Postgres {
             return Ok(());
         }
         if start == Some(Start::Now) {
-            while self.cut().await?.more {
-                tokio::time::sleep(Duration::from_millis(1)).await;
-            }
+            self.cut_all().await?;
         }
         let start = start.map(|start| if start == Start::Now { "now" } else { "beginning" });
         let params = [(&follower as _, Type::TEXT), (&start as _, Type::TEXT)];

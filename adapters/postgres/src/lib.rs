@@ -1,4 +1,4 @@
-//! sendoff's journal in PostgreSQL 14 or later, and the transactions that can write to it.
+//! sendoff's journal in PostgreSQL 15 or later, and the transactions that can write to it.
 //!
 //! Applications reach this crate as `sendoff::postgres`.
 

@@ -10,7 +10,6 @@ use tokio::time::{Instant, sleep};
 use super::{
     Driver, Move, Phase, Session, Strategy, TableChange, Track,
     coordinator::{Parts, WATCH_INTERVAL},
-    registration::cut_all,
     runner::{BATCH_TIME, Cursor, Runner, Turn},
     state::{Mode, Rebuild, State},
 };
@@ -90,8 +89,7 @@ impl<D: Driver> Runner<'_, D> {
 
     async fn settle(&mut self, request: &Rebuild) -> Result<Turn, Error> {
         let strategy = Some(plan(self.parts, &self.stored.state, request).await?);
-        let (until, began_at) =
-            (cut_all(&*self.parts.control.store).await?, Some(SystemTime::now()));
+        let (until, began_at) = (self.parts.store.cut_all().await?, Some(SystemTime::now()));
         self.amend(|rebuild| {
             *rebuild = Rebuild { phase: Phase::Reset, strategy, until, began_at, ..rebuild.clone() }
         })
@@ -167,12 +165,12 @@ impl<D: Driver> Runner<'_, D> {
         live: &Cursor,
         mut end: Position,
     ) -> Result<Option<Turn>, Error> {
-        let Parts { store, applier, projection, control, .. } = self.parts;
+        let Parts { store, applier, projection, .. } = self.parts;
         let mut session = self.begin(Track::Rebuild).await?;
         if self.stored.state.mode == Mode::Inline {
             // Otherwise a writer's change to the live rows would be lost in the swap, or made twice.
             store.lock_out_writers(session.tx()).await?;
-            end = cut_all(&*control.store).await?;
+            end = store.cut_all().await?;
         }
         let (mut position, mut events) = (cursor.position, 0);
         let deadline = Instant::now() + BATCH_TIME;

@@ -1,6 +1,6 @@
 //! Compares a definition with the stored one, at start-up.
 
-use sendoff_outbox::{Error, Position, Start, internal::check_setting_name};
+use sendoff_outbox::{Error, Start, internal::check_setting_name};
 
 use super::{
     Driver, Projection, ProjectionStates, Strategy,
@@ -54,7 +54,7 @@ pub(super) async fn register<D: Driver>(
     has_rows: bool,
     store: &dyn ProjectionStates,
 ) -> Result<Stored, Error> {
-    let head = cut_all(store).await?;
+    let head = store.cut_all().await?;
     let definition = State {
         mode,
         version: projection.version,
@@ -120,15 +120,4 @@ fn adopt(state: &mut State, definition: &State, is_pruned: bool) -> Result<(), S
         (mode, version, event_types, table);
     state.keeps_history = keeps_history;
     Ok(())
-}
-
-/// The head, once everything that has committed so far has a position.
-pub(super) async fn cut_all(store: &dyn ProjectionStates) -> Result<Position, Error> {
-    loop {
-        let head = store.cut().await?;
-        if !head.more {
-            return Ok(head.position);
-        }
-        tokio::time::sleep(std::time::Duration::from_millis(1)).await;
-    }
 }

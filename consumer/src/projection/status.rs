@@ -58,7 +58,7 @@ impl Control {
         let stored = self.load().await?;
         let (phase, is_whole) = (stored.phase(), stored.is_whole());
         let Stored { state, position, rebuild_position, .. } = stored;
-        let head = self.store.cut().await?.position;
+        let head = self.store.cut_all().await?;
         let mut lag = Duration::ZERO;
         for entries in LOOK_AHEAD.into_iter().filter(|_| position < head) {
             let batch = self

@@ -45,6 +45,17 @@ pub trait Journal: Send + Sync + 'static {
     /// Gives positions to entries that have committed since the last cut, in the order of writing.
     async fn cut(&self) -> Result<Head, Error>;
 
+    /// Cuts until everything that has committed so far has a position, and returns the last.
+    async fn cut_all(&self) -> Result<Position, Error> {
+        loop {
+            let head = self.cut().await?;
+            if !head.more {
+                return Ok(head.position);
+            }
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    }
+
     /// Reads the entries after a position, in order.
     async fn read(&self, after: Position, limit: ReadLimit) -> Result<Batch, Error>;
 

@@ -11,8 +11,7 @@ use sendoff::{
 use sendoff_tests::{Recorder, Running, World, servers, step, steps};
 
 async fn read_on(store: &Postgres, position: &mut Position) -> Vec<String> {
-    while store.cut().await.unwrap().more {}
-    let (head, mut ids) = (store.cut().await.unwrap().position, Vec::new());
+    let (head, mut ids) = (store.cut_all().await.unwrap(), Vec::new());
     while *position < head {
         let batch =
             store.read(*position, ReadLimit { entries: 777, bytes: 1 << 22 }).await.unwrap();
