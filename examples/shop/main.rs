@@ -150,10 +150,10 @@ impl Shop {
                 "  shop     committed order {id}, with sales in the phase {}",
                 self.sales.phase()
             );
+            self.both_groups_settle(1).await;
         }
         rebuilding.finished().await?;
         self.sales.wait_for(&last.context("no order was placed")?, Duration::from_secs(10)).await?;
-        self.both_groups_settle(3).await;
 
         let sums = "SELECT sum((state ->> 'cents')::bigint)::bigint, (SELECT sum(cents)::bigint FROM orders) FROM sales";
         let (sales, orders): (i64, i64) = sqlx::query_as(sums).fetch_one(&self.pool).await?;
