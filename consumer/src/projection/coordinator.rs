@@ -154,11 +154,12 @@ impl Control {
 
     /// Refuses to read on over a gap, unless a rebuild is what is needed anyway.
     pub(super) async fn check_history(&self, stored: &Stored) -> Result<(), Error> {
+        if stored.state.rebuild.is_some() || stored.state.needs_rebuild.is_some() {
+            return Ok(());
+        }
         let pruned = self.store.pruned_through(&self.needs).await?;
         let (position, head) = (stored.position, self.store.cut().await?.position);
-        if stored.state.rebuild.is_some() || stored.state.needs_rebuild.is_some() {
-            Ok(())
-        } else if position > head {
+        if position > head {
             Err(self.error(format!("is at position {position}, past the journal's head at {head}")))
         } else if pruned > position {
             Err(self.error(format!(

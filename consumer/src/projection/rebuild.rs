@@ -82,7 +82,9 @@ impl<D: Driver> Runner<'_, D> {
             _ => self.replay(&rebuild, cursor, live).await,
         };
         match result {
-            Err(Error::Projection { problem, .. }) => self.give_up(&rebuild, problem).await,
+            Err(Error::Projection { problem, .. }) => {
+                self.give_up(&rebuild, problem, live.position).await
+            }
             result => result,
         }
     }
@@ -224,7 +226,12 @@ impl<D: Driver> Runner<'_, D> {
     }
 
     /// The live rows are still as they were, unless a rebuild in place had emptied them.
-    async fn give_up(&mut self, rebuild: &Rebuild, problem: String) -> Result<Turn, Error> {
+    async fn give_up(
+        &mut self,
+        rebuild: &Rebuild,
+        problem: String,
+        position: Position,
+    ) -> Result<Turn, Error> {
         tracing::error!(projection = self.parts.control.name, problem, "giving the rebuild up");
         let mut session = self.begin(Track::Live).await?;
         self.change_table(&mut session, TableChange::DropShadow).await?;
@@ -235,7 +242,7 @@ impl<D: Driver> Runner<'_, D> {
         {
             state.needs_rebuild = Some("a rebuild in place was given up".to_owned());
         }
-        let position = self.parts.control.load().await?.position;
+        // The checkpoint stays where it is; moving it is what checks the lease.
         self.conclude(
             session,
             &[Move { track: Track::Live, from: position, to: position }],
