@@ -6,11 +6,14 @@
 //!
 //! | feature | adds |
 //! |---|---|
-//! | `postgres` | the journal, and transactions of tokio-postgres and deadpool-postgres |
-//! | `sqlx` | `postgres`, and transactions of sqlx |
-//! | `rabbitmq` | the broker |
+//! | `postgres` | the journal, groups that follow it, the inbox; transactions of tokio-postgres and deadpool |
+//! | `sqlx`, `sea-orm`, `diesel-async` | `postgres`, and that driver's transactions |
+//! | `rabbitmq`, `nats` | that broker |
 //! | `redis` | consumers' claims |
-//! | `memory` | all three in memory, for demos and tests |
+//! | `tls-ring`, `tls` | TLS by rustls: with ring, or with the provider that you install |
+//! | `http` | a tower layer that takes the principal and the request id from a request |
+//! | `memory` | a journal, a broker and claims in memory |
+//! | `testing` | `memory`, and the test kit |
 //! | `opentelemetry` | traces that cross the broker, and metrics |
 //! | `conformance` | the suites that an adapter must pass |
 //!
@@ -19,18 +22,23 @@
 //! ```
 
 pub use sendoff_consumer::{
-    Catalog, Cause, ClaimPolicy, Consumer, ConsumerBase, ConsumerBaseBuilder, ConsumerBuilder,
-    ConsumerHandle, DeadLetter, DeliveryOutcome, Disposition, HandlerService, Message, Middleware,
-    Permanent, PermanentError, Reason, Settled, SettlementResult, layers,
+    BatchResult, Breaker, Catalog, Cause, ClaimPolicy, Consumer, ConsumerBase, ConsumerBaseBuilder,
+    ConsumerBuilder, ConsumerHandle, DeadLetter, Decision, DeliveryOutcome, Disposition,
+    HandlerService, Message, Middleware, OnDeadLetter, Permanent, PermanentError, Reason,
+    RetryAfter, RetryAfterError, RetryPolicy, Settled, SettlementResult, layers, projection::Tx,
 };
 #[cfg(feature = "memory")]
 pub use sendoff_memory as memory;
+#[cfg(feature = "nats")]
+pub use sendoff_nats as nats;
 pub use sendoff_outbox::{
     Backoff, BoxError, Check, Condition, DirectEmitter, DiscardPublisher, DurabilityMode, Entry,
-    EntryBuilder, EntryError, Error, Event, FailurePolicy, Health, Measurement, Metrics,
-    NoopWriter, Observability, Outbox, OutboxBuilder, PollPhase, Principal, RelayOutcome,
-    Sensitive, Start, Token, Transaction, WriterEmitter, entity, limits,
+    EntryBuilder, EntryError, Error, Event, FailurePolicy, Format, Health, Measurement, Metrics,
+    NoopWriter, Observability, Outbox, OutboxBuilder, PlainJson, PollPhase, Principal, RawMessage,
+    RelayOutcome, Sensitive, Start, Token, Transaction, WriterEmitter, entity, limits,
 };
+#[cfg(feature = "http")]
+pub use sendoff_outbox::{PrincipalLayer, WithPrincipal};
 #[cfg(feature = "postgres")]
 pub use sendoff_postgres as postgres;
 #[cfg(feature = "rabbitmq")]
@@ -40,6 +48,8 @@ pub use sendoff_redis as redis;
 pub use sendoff_relay::{
     DeadEntry, Relay, RelayBuilder, RelayHandle, State, StateError, Status, WaitingTopic,
 };
+#[cfg(feature = "testing")]
+pub use sendoff_testkit as testing;
 
 /// Read models that apply each event of the journal exactly once, and can be rebuilt from it.
 pub mod projection {
@@ -58,11 +68,12 @@ pub mod adapter {
         RowKey, Session, Table, TableChange, Track,
     };
     pub use sendoff_consumer::{
-        Acker, Claim, Claimer, Deliveries, Delivery, Subscriber, Subscription, Ticket,
+        Acker, Claim, Claimer, Content, Deliveries, Delivery, KeyOrder, Subscriber, Subscription,
+        Ticket, TxClaimer,
     };
     pub use sendoff_outbox::{
-        AnyConnection, AnyTransaction, Batch, BatchWriter, Commit, Durable, Emitter, Head, Inline,
-        IntoEmitter, Journal, Lease, Position, PublishError, Publisher, ReadLimit, Record,
+        AnyConnection, AnyTransaction, Batch, BatchWriter, Commit, Durable, Emitter, Encoded, Head,
+        Inline, IntoEmitter, Journal, Lease, Position, PublishError, Publisher, ReadLimit, Record,
         ReplaySource, Selection, StoredEntry, Unreadable, Wakeups, Writer,
     };
     pub use sendoff_relay::{
@@ -73,7 +84,7 @@ pub mod adapter {
 /// The suites that an adapter must pass. Each panics at the first breach.
 #[cfg(feature = "conformance")]
 pub mod conformance {
-    pub use sendoff_consumer::conformance::{broker, claimer};
+    pub use sendoff_consumer::conformance::{broker, claimer, subscriber};
     pub use sendoff_consumer::projection::conformance::{checkpoint_store, replay_source};
     pub use sendoff_outbox::conformance::{StoreFixture, journal};
     pub use sendoff_relay::conformance::relay_store;

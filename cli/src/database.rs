@@ -26,11 +26,7 @@ impl Database {
 }
 
 /// clap's own error for a missing flag does not name its variable.
-pub(crate) fn required<'a>(
-    url: &'a Option<String>,
-    flag: &str,
-    variable: &str,
-) -> Result<&'a str, String> {
+fn required<'a>(url: &'a Option<String>, flag: &str, variable: &str) -> Result<&'a str, String> {
     url.as_deref()
         .filter(|url| !url.is_empty())
         .ok_or_else(|| format!("pass {flag}, or set {variable}"))

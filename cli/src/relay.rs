@@ -1,19 +1,17 @@
 use std::time::Duration;
 
 use clap::{Args, ValueEnum};
-use sendoff::{BoxError, Relay, RelayBuilder, Start, rabbitmq::RabbitMq};
+use sendoff::{BoxError, Relay, RelayBuilder, Start};
 
-use crate::database::{Database, required};
+use crate::{
+    broker::{Broker, BrokerArgs},
+    database::Database,
+};
 
 #[derive(Args)]
 pub(crate) struct RelayArgs {
-    /// The RabbitMQ broker
-    #[arg(long, env = "AMQP_URL", hide_env_values = true, value_name = "URL")]
-    amqp_url: Option<String>,
-
-    /// The topic exchange to publish to
-    #[arg(long, env = "SENDOFF_EXCHANGE", default_value = "sendoff", value_name = "NAME")]
-    exchange: String,
+    #[command(flatten)]
+    broker: BrokerArgs,
 
     /// Replicas share a name; a relay of another name publishes every entry too [default: default]
     #[arg(long)]
@@ -66,11 +64,14 @@ fn retention(text: &str) -> Result<Retention, humantime::DurationError> {
 }
 
 pub(crate) async fn run(database: &Database, args: RelayArgs) -> Result<(), BoxError> {
-    let amqp_url = required(&args.amqp_url, "--amqp-url", "AMQP_URL")?;
+    let url = args.broker.url()?;
     let store = database.connect().await?;
     store.check_schema().await?;
-    let broker = RabbitMq::builder(amqp_url).exchange(&args.exchange).connect_or_wait().await?;
-    let relay = args.configure(Relay::builder(&store, &broker)).build().await?;
+    let relay = match args.broker.connect(url).await? {
+        Broker::RabbitMq(broker) => Relay::builder(&store, &broker),
+        Broker::Nats(broker) => Relay::builder(&store, &broker),
+    };
+    let relay = args.configure(relay).build().await?;
     let stop = stop_signal()?;
     tracing::info!(schema = database.schema, "relaying");
     Ok(relay.run_until(stop).await?)

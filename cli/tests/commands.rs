@@ -1,6 +1,6 @@
 //! The binary, as an operator runs it.
 
-use sendoff_tests::{Handled, Process, Running, World, eventually, servers, steps};
+use sendoff_tests::{Handled, Process, Running, Transport, World, eventually, servers, steps};
 use tokio::process::Command;
 
 fn sendoff(arguments: &[&str]) -> Command {
@@ -62,6 +62,10 @@ async fn mistakes_are_named_and_passwords_are_not() {
         (vec!["migrate", "run"], "pass --database-url, or set DATABASE_URL"),
         (vec!["relay", "--database-url", database], "pass --amqp-url, or set AMQP_URL"),
         (vec!["migrate", "run", "--database-url", "hunter2"], "must look like postgres://"),
+        (
+            [relay(broker, "any"), vec!["--nats-url", &servers().nats]].concat(),
+            "choose with --broker",
+        ),
         (relay(broker, "absent"), "run `sendoff migrate run --schema \"absent\"`"),
         (relay(&wrong_login, &world.name), "refused the login"),
         ([relay(broker, &world.name), vec!["--batch-size", "0"]].concat(), "must be from 1"),
@@ -74,4 +78,27 @@ async fn mistakes_are_named_and_passwords_are_not() {
         .env("AMQP_URL", "hunter2"))
     .await;
     assert!(help.contains("DATABASE_URL") && !help.contains("hunter2"));
+}
+
+#[tokio::test]
+async fn printed_sql_migrates_a_schema_of_any_name_from_which_to_relay_to_nats() {
+    let (world, handled) = (World::new().await, Handled::default());
+    let odd = World::open(&format!("{} 'odd\" $$\\", world.name)).await;
+    let (code, sql) = run(&mut sendoff(&["migrate", "sql", "--schema", &odd.name])).await;
+    let file = servers().folder.join(&world.name);
+    std::fs::write(&file, sql).unwrap();
+    let psql = ["-1qX", "-vON_ERROR_STOP=1", "-f", file.to_str().unwrap(), &servers().postgres];
+    assert_eq!((code, run(Command::new("psql").args(psql)).await), (0, (0, String::new())));
+    assert_eq!(odd.store.migrate().await.unwrap(), 0);
+    assert_eq!(run(&mut sendoff(&["migrate", "sql", "--after", "1"])).await, (0, String::new()));
+
+    let _consumer =
+        Running::consumer(world.group(Transport::Nats, "group").await.on(handled.handler())).await;
+    let mut relay =
+        sendoff(&["relay", "--schema", &odd.name, "--exchange", &world.name, "--format", "bare"]);
+    let _relay = Process::start(
+        relay.env("DATABASE_URL", &servers().postgres).env("NATS_URL", &servers().nats),
+    );
+    odd.commit(&steps(3, 3)).await;
+    handled.reach(9).await;
 }

@@ -1,13 +1,13 @@
 use std::{convert::Infallible, fmt, sync::Arc, time::Duration};
 
 use sendoff_outbox::{
-    Backoff, BoxError, DurabilityMode, Entry, Error, Metrics,
+    BoxError, DurabilityMode, Entry, Error, Metrics,
     internal::{check_duration, check_setting_name},
 };
 use tower::{Layer, Service, ServiceBuilder, util::BoxCloneSyncService};
 
 use crate::{
-    Claimer, DeliveryOutcome,
+    Claimer, DeliveryOutcome, RetryPolicy,
     layers::{ClaimLayer, ContextLayer, GuardLayer, RetryLayer, Shared, claim::ClaimSettings},
     settlement::{Observer, Observers},
 };
@@ -19,10 +19,9 @@ use crate::{
 #[derive(Clone)]
 pub struct ConsumerBase {
     pub(crate) claim: ClaimLayer,
-    pub(crate) backoff: Backoff,
+    pub(crate) retry: RetryLayer,
     pub(crate) observers: Arc<Observers>,
-    retries: u32,
-    timeout: Duration,
+    pub(crate) timeout: Duration,
 }
 
 /// Builds a [`ConsumerBase`].
@@ -32,8 +31,7 @@ pub struct ConsumerBaseBuilder {
     pub(crate) mode: DurabilityMode,
     claimer: Arc<dyn Claimer>,
     pub(crate) claims: ClaimSettings,
-    pub(crate) retries: u32,
-    pub(crate) backoff: Backoff,
+    pub(crate) policy: RetryPolicy,
     pub(crate) timeout: Duration,
     pub(crate) metrics: Metrics,
     pub(crate) observers: Vec<Observer>,
@@ -42,17 +40,8 @@ pub struct ConsumerBaseBuilder {
 impl ConsumerBase {
     /// Starts a layer that deduplicates within `group`.
     pub fn builder(group: impl Into<String>, claimer: impl Claimer) -> ConsumerBaseBuilder {
-        ConsumerBaseBuilder {
-            group: group.into(),
-            mode: DurabilityMode::default(),
-            claimer: Arc::new(claimer),
-            claims: ClaimSettings::default(),
-            retries: 3,
-            backoff: Backoff::new(Duration::from_secs(1), Duration::from_secs(30)),
-            timeout: Duration::from_secs(60),
-            metrics: Metrics::default(),
-            observers: Vec::new(),
-        }
+        let policy = RetryPolicy::new().redeliveries([]);
+        ConsumerBaseBuilder::new(group.into(), Arc::new(claimer), policy)
     }
 
     /// The claiming layer alone, for a stack of your own.
@@ -75,7 +64,7 @@ where
             .map_response(move |outcome| DeliveryOutcome { observers: Some(observers), ..outcome })
             .layer(ContextLayer::new(&self.observers.group))
             .layer(self.claim_layer())
-            .layer(RetryLayer::new(self.retries, self.backoff))
+            .layer(self.retry.clone())
             .layer(GuardLayer::new(self.timeout));
         BoxCloneSyncService::new(stack.service(Shared::new(handler)))
     }
@@ -97,15 +86,22 @@ macro_rules! base_settings {
             self
         }
 
-        /// How often a failed handler is called again. Default: 3, so up to 4 calls.
+        /// How many quick retries follow a failure. Default: 3.
         pub fn retries(mut self, retries: u32) -> Self {
-            self$(.$base)?.retries = retries;
+            self$(.$base)?.policy = self$(.$base)?.policy.retries(retries);
             self
         }
 
         /// The delays between those calls. Default: from 1 s to 30 s.
         pub fn backoff(mut self, backoff: sendoff_outbox::Backoff) -> Self {
-            self$(.$base)?.backoff = backoff;
+            self$(.$base)?.policy = self$(.$base)?.policy.backoff(backoff);
+            self
+        }
+
+        /// The delay before each redelivery that follows the quick retries. Default: 30 s, 5 min and
+        /// 1 h in a `Consumer`; none in a `ConsumerBase` alone, whose caller must do the delaying.
+        pub fn redeliveries(mut self, delays: impl IntoIterator<Item = std::time::Duration>) -> Self {
+            self$(.$base)?.policy = self$(.$base)?.policy.redeliveries(delays);
             self
         }
 
@@ -134,7 +130,8 @@ macro_rules! base_settings {
             self
         }
 
-        /// How long a success is remembered, so that a duplicate is skipped. Default: 24 h.
+        /// How long a success is remembered, so that a duplicate is skipped. Default: 24 h in
+        /// Redis, and 7 days in the inbox.
         pub fn remember_for(mut self, duration: std::time::Duration) -> Self {
             self$(.$base)?.claims.remember = duration;
             self
@@ -171,6 +168,19 @@ macro_rules! base_settings {
 pub(crate) use base_settings;
 
 impl ConsumerBaseBuilder {
+    pub(crate) fn new(group: String, claimer: Arc<dyn Claimer>, policy: RetryPolicy) -> Self {
+        Self {
+            group,
+            mode: DurabilityMode::default(),
+            claims: ClaimSettings::new(claimer.usual_memory()),
+            claimer,
+            policy,
+            timeout: Duration::from_secs(60),
+            metrics: Metrics::default(),
+            observers: Vec::new(),
+        }
+    }
+
     base_settings!();
 
     /// Checks the settings.
@@ -184,8 +194,7 @@ impl ConsumerBaseBuilder {
         Ok(ConsumerBase {
             claim: ClaimLayer::new(&self.group, self.claimer, self.claims),
             observers: Arc::new(Observers { group: self.group, metrics, all: self.observers }),
-            retries: self.retries,
-            backoff: self.backoff,
+            retry: RetryLayer::with_policy(self.policy),
             timeout: self.timeout,
         })
     }

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use async_trait::async_trait;
-use sendoff_outbox::{Check, Error};
+use sendoff_outbox::{Check, Entry, Error};
 
 /// Remembers which entries a group has handled, and who is handling one now.
 #[async_trait]
@@ -24,6 +24,27 @@ pub trait Claimer: Send + Sync + 'static {
     /// the lease.
     async fn release(&self, ticket: &Ticket) -> Result<bool, Error>;
 
+    /// What was noted under `key`, which is any text that differs from every ticket's key.
+    async fn note(&self, key: &str) -> Result<Option<String>, Error>;
+
+    /// Replaces or removes a note, which is never empty. It is kept for `keep`, or else for good.
+    async fn set_note(
+        &self,
+        key: &str,
+        note: Option<&str>,
+        keep: Option<Duration>,
+    ) -> Result<(), Error>;
+
+    /// Checks, when a consumer is built, that the claimer is ready for this library.
+    async fn prepare(&self) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// How long a success is remembered, unless the consumer says otherwise.
+    fn usual_memory(&self) -> Duration {
+        Duration::from_secs(24 * 3600)
+    }
+
     /// Whether claims are shared between processes and outlive them.
     fn is_durable(&self) -> bool;
 
@@ -40,6 +61,10 @@ pub struct Ticket {
     pub key: String,
     /// Unique to this delivery, and a safe id.
     pub owner: String,
+}
+
+pub(crate) fn claim_key(group: &str, entry: &Entry) -> String {
+    [group, "#", entry.id()].concat()
 }
 
 /// The answer to a claim.

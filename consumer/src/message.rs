@@ -13,6 +13,13 @@ pub struct Message<E> {
     pub entry: Entry,
 }
 
+impl<E> Message<E> {
+    /// Which call of the handler this is, from 1, counted across replicas and restarts.
+    pub fn attempt(&self) -> u32 {
+        self.entry.attempt()
+    }
+}
+
 impl<E: DeserializeOwned> Message<E> {
     pub(crate) fn decode(entry: Entry) -> Result<Self, PermanentError> {
         Ok(Self { event: entry.decode().permanent()?, entry })

@@ -1,4 +1,4 @@
-use std::{fmt, sync::Arc};
+use std::{fmt, sync::Arc, time::Duration};
 
 use sendoff_outbox::{Entry, internal::printable};
 
@@ -11,6 +11,8 @@ pub enum Disposition {
     Ack,
     /// Not handled this time; deliver it again.
     Requeue,
+    /// Deliver it again after this long, as the attempt after the cause's.
+    Delay(Duration),
     /// Given up; dead-letter it.
     Reject,
 }
@@ -23,12 +25,16 @@ pub enum Reason {
     HandlerReject,
     /// Rejected: every attempt failed.
     RetryExhausted,
-    /// Rejected: the message is not an envelope.
+    /// Rejected: the message is not an entry.
     Undecodable,
     /// Rejected: processes keep dying while they handle it.
     Crashed,
-    /// This replica has no handler for the type or version. Requeued, and in the end rejected.
+    /// This replica has no handler for the type or version. Delayed, and in the end rejected.
     Unhandled,
+    /// Delayed: the handler failed, and has attempts left.
+    Failed,
+    /// Delayed at no attempt: the handler fails on every message.
+    BreakerOpen,
     /// Requeued: the claim stayed busy or out of reach.
     Unclaimed,
     /// Requeued: the claim was lost while the handler ran.
@@ -37,7 +43,7 @@ pub enum Reason {
     Shutdown,
 }
 
-/// Why a delivery was requeued or rejected. A dead letter carries it.
+/// Why a delivery was requeued, delayed or rejected. A dead letter carries it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Cause {
@@ -53,6 +59,10 @@ impl Cause {
     /// A cause whose error is cut to one bounded line.
     pub fn new(reason: Reason, error: &str, attempts: u32) -> Self {
         Self { reason, error: printable(error), attempts }
+    }
+
+    pub(crate) fn stopping(attempts: u32) -> Self {
+        Self::new(Reason::Shutdown, "the consumer is stopping, or has lost its broker", attempts)
     }
 }
 
@@ -78,6 +88,10 @@ impl DeliveryOutcome {
 
     pub(crate) fn requeue(entry: Entry, cause: Cause) -> Self {
         Self::new(Disposition::Requeue, Some(cause), Subject::Entry(entry))
+    }
+
+    pub(crate) fn delay(entry: Entry, wait: Duration, cause: Cause) -> Self {
+        Self::new(Disposition::Delay(wait), Some(cause), Subject::Entry(entry))
     }
 
     pub(crate) fn reject(entry: Entry, cause: Cause) -> Self {
@@ -108,6 +122,8 @@ impl Reason {
             Self::Undecodable => "undecodable",
             Self::Crashed => "crashed",
             Self::Unhandled => "unhandled",
+            Self::Failed => "failed",
+            Self::BreakerOpen => "breaker_open",
             Self::Unclaimed => "unclaimed",
             Self::LeaseLost => "lease_lost",
             Self::Shutdown => "shutdown",
@@ -126,6 +142,7 @@ impl fmt::Display for Disposition {
         f.write_str(match self {
             Self::Ack => "ack",
             Self::Requeue => "requeue",
+            Self::Delay(_) => "delay",
             Self::Reject => "reject",
         })
     }

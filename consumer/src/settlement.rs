@@ -14,7 +14,7 @@ pub enum SettlementResult {
     CommitFailed,
     /// The claim is committed but the broker was not told. A redelivery will be acknowledged.
     AckFailed,
-    /// The broker was not told to requeue or reject, so it will deliver again.
+    /// The broker was not told to requeue, delay or reject, so it will deliver again.
     NackFailed,
 }
 
@@ -26,7 +26,7 @@ pub struct Settled<'a> {
     pub group: &'a str,
     /// The message's topic.
     pub topic: &'a str,
-    /// The entry, unless the message was not an envelope.
+    /// The entry, unless the message could not be decoded.
     pub entry: Option<&'a Entry>,
     /// What the broker was to be told.
     pub disposition: Disposition,
@@ -54,7 +54,7 @@ impl DeliveryOutcome {
     /// Tells the broker through `answer`, and returns that result.
     ///
     /// The claim is committed before an ack, and a failed commit turns the ack into a requeue.
-    /// After a requeue or a reject, the claim is released.
+    /// After any other answer, the claim is released.
     pub async fn settle<E, F>(mut self, answer: impl FnOnce(Disposition) -> F) -> Result<(), E>
     where
         F: Future<Output = Result<(), E>>,

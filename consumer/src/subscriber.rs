@@ -1,32 +1,34 @@
-use std::{fmt, sync::Arc, time::SystemTime};
+use std::time::Duration;
 
 use async_trait::async_trait;
-use sendoff_outbox::{Check, Entry, EntryError, Error};
+use sendoff_outbox::{Check, Entry, Error, RawMessage, Start};
 
-use crate::Cause;
+use crate::{Cause, DeadLetter, Decision};
 
-/// Delivers a broker's messages to groups: replicas of a group compete, and each group gets a copy.
+/// Delivers a broker's messages to groups: replicas of a group share them, and each group gets a copy.
 #[async_trait]
 pub trait Subscriber: Send + Sync + 'static {
     /// Declares the group's queue, its bindings and its place for dead letters. From then on, the
-    /// topics' messages are kept for the group.
+    /// topics' messages are kept for the group. Fails if it cannot do all that is asked.
     async fn setup(&self, subscription: &Subscription) -> Result<(), Error>;
 
     /// Sets the subscription up, and starts delivering.
     async fn subscribe(&self, subscription: &Subscription) -> Result<Box<dyn Deliveries>, Error>;
 
-    /// The group's first dead letters, which stay where they are.
-    async fn dead_letters(&self, group: &str, limit: usize) -> Result<Vec<DeadLetter>, Error>;
-
-    /// Sends the group's dead letters back to that group alone, and returns how many there were.
-    async fn redrive(&self, group: &str) -> Result<u64, Error>;
+    /// Shows `decide` each dead letter that the group has now, oldest first, and does what it says.
+    /// An interruption loses none.
+    async fn sift_dead_letters(
+        &self,
+        group: &str,
+        decide: &mut (dyn for<'a> FnMut(&'a DeadLetter) -> Decision + Send),
+    ) -> Result<(), Error>;
 
     /// Whether messages survive a restart.
     fn is_durable(&self) -> bool;
 
-    /// Whether a group gets its messages one at a time and in order, across replicas.
-    fn is_ordered(&self) -> bool {
-        false
+    /// What it does for an ordered subscription.
+    fn key_order(&self) -> KeyOrder {
+        KeyOrder::Unsupported
     }
 
     /// The state of the connection, without I/O.
@@ -35,26 +37,49 @@ pub trait Subscriber: Send + Sync + 'static {
     }
 }
 
+/// How a [`Subscriber`] keeps a key in order, when a subscription asks for that.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KeyOrder {
+    /// It cannot.
+    Unsupported,
+    /// One replica at a time gets all messages, in order. Unsettled ones go back only when its flow
+    /// ends, and keep their order. The consumer holds keys back itself.
+    OneReplica,
+    /// It delivers a key's next message only when the last is settled, and not while that one is
+    /// delayed or blocks its key.
+    PerKey,
+}
+
+/// What becomes of a key of an ordered subscription when one of its messages is dead-lettered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OnDeadLetter {
+    /// It waits until the dead letter is redriven and handled, or discarded.
+    BlockKey,
+    /// It goes on without that message.
+    Continue,
+}
+
 /// What a group wants delivered.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Subscription {
     /// The group's name, a safe id.
     pub group: String,
-    /// Its topics, each a safe id.
+    /// Its topics. In them, the word `*` is any one word, and a last `>` is one or more.
     pub topics: Vec<String>,
     /// The most deliveries that one replica has unsettled.
     pub prefetch: u16,
+    /// Set if each key is to be kept in order.
+    pub order: Option<OnDeadLetter>,
+    /// Where the group begins, if it is new.
+    pub start: Option<Start>,
 }
 
 impl Subscription {
-    /// A subscription of `group` to `topics`.
+    /// An unordered subscription of `group` to `topics`.
     pub fn new(group: &str, topics: impl IntoIterator<Item: Into<String>>, prefetch: u16) -> Self {
-        Self {
-            group: group.to_owned(),
-            topics: topics.into_iter().map(Into::into).collect(),
-            prefetch,
-        }
+        let topics = topics.into_iter().map(Into::into).collect();
+        Self { group: group.to_owned(), topics, prefetch, order: None, start: None }
     }
 }
 
@@ -65,7 +90,7 @@ pub trait Deliveries: Send {
     /// It must be cancel-safe.
     async fn next(&mut self) -> Result<Delivery, Error>;
 
-    /// Asks for no more messages. Those already delivered can still be settled.
+    /// Says that `next` will not be called again. Those already delivered can still be settled.
     async fn stop_intake(&mut self) -> Result<(), Error>;
 
     /// Ends the flow once the broker has every settlement so far.
@@ -74,17 +99,27 @@ pub trait Deliveries: Send {
 
 /// A message as the broker delivered it.
 pub struct Delivery {
-    /// Its bytes, which the acker may share in order to dead-letter them.
-    pub body: Arc<Vec<u8>>,
-    /// The topic that it was published to.
-    pub topic: String,
-    /// How often it was delivered before.
-    pub redeliveries: u32,
+    /// The message.
+    pub content: Content,
+    /// The attempts that it had spent when it was last delayed.
+    pub attempts: u32,
+    /// Under [`KeyOrder::OneReplica`], a dead letter that blocks its key comes back past all other
+    /// messages, with what a person has decided about it.
+    pub decision: Option<Decision>,
     /// Settles it.
     pub acker: Box<dyn Acker>,
 }
 
-/// Settles one delivery, once. Dropping it requeues the message.
+/// What a [`Delivery`] holds.
+#[derive(Debug)]
+pub enum Content {
+    /// A broker's bytes.
+    Raw(RawMessage),
+    /// An entry straight from a journal.
+    Entry(Entry),
+}
+
+/// Settles one delivery, once. Dropping it, or a failure, requeues the message.
 #[async_trait]
 pub trait Acker: Send {
     /// The group is done with the message.
@@ -93,45 +128,10 @@ pub trait Acker: Send {
     /// The message is to be delivered again.
     async fn requeue(self: Box<Self>) -> Result<(), Error>;
 
-    /// Keeps the message's bytes and `cause` as a dead letter. If that fails, it is requeued.
+    /// The message is to be delivered again after `wait`, with the cause's attempts. Meanwhile it
+    /// counts against no prefetch.
+    async fn delay(self: Box<Self>, wait: Duration, cause: &Cause) -> Result<(), Error>;
+
+    /// Keeps the message's bytes and `cause` as a dead letter.
     async fn reject(self: Box<Self>, cause: &Cause) -> Result<(), Error>;
-}
-
-/// A message that a group gave up on.
-#[derive(Clone)]
-pub struct DeadLetter {
-    /// The original bytes.
-    pub body: Vec<u8>,
-    /// The topic that it was published to.
-    pub topic: String,
-    /// The group that gave up.
-    pub group: String,
-    /// The name of a [`Reason`](crate::Reason), or the broker's own if it was the one to give up.
-    pub reason: String,
-    /// The last error.
-    pub error: String,
-    /// How often a handler was started on it.
-    pub attempts: u32,
-    /// When the group gave up.
-    pub failed_at: Option<SystemTime>,
-}
-
-impl DeadLetter {
-    /// The entry, unless the message was not an envelope.
-    pub fn entry(&self) -> Result<Entry, EntryError> {
-        Entry::from_envelope(&self.topic, &self.body)
-    }
-}
-
-// Leaves out the body, because `Debug` ends up in logs.
-impl fmt::Debug for DeadLetter {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("DeadLetter")
-            .field("topic", &self.topic)
-            .field("group", &self.group)
-            .field("reason", &self.reason)
-            .field("error", &self.error)
-            .field("attempts", &self.attempts)
-            .finish_non_exhaustive()
-    }
 }

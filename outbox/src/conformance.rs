@@ -1,6 +1,6 @@
 //! The suite for [`Journal`] and [`BatchWriter`].
 
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use tokio::sync::oneshot;
 
@@ -38,6 +38,7 @@ pub async fn journal(fixture: &impl StoreFixture) {
     reads_are_ordered_bounded_and_repeatable(fixture).await;
     only_commits_get_positions_however_late(fixture).await;
     a_batch_with_a_duplicate_id_writes_nothing(fixture).await;
+    a_scheduled_entry_is_passed_until_it_is_due(fixture).await;
     a_lease_has_one_owner_and_fences_the_last(fixture).await;
     a_later_follower_must_say_where_it_starts(fixture).await;
 }
@@ -105,8 +106,12 @@ async fn every_field_survives_storage(fixture: &impl StoreFixture) {
     let observability = Observability::new().request("r-1").and_then(|o| o.correlation("c-1"));
     let full = principal.unwrap().scope(observability.unwrap().scope(build)).await.unwrap();
 
+    let binary = Entry::binary("blob", "application/x-protobuf", [0, 255]).build().unwrap();
+
     // Alone and in a batch, which may take different paths.
-    for entries in [vec![full.clone()], vec![named(&["bare"]).remove(0), full]] {
+    for entries in
+        [vec![full.clone()], vec![named(&["bare"]).remove(0), binary.clone(), full], vec![binary]]
+    {
         let store = fixture.new_store().await;
         commit(fixture, &store, &entries).await;
         let read: Vec<_> =
@@ -160,6 +165,20 @@ async fn a_batch_with_a_duplicate_id_writes_nothing(fixture: &impl StoreFixture)
         assert!(matches!(result, Err(Error::DuplicateId)), "{result:?}");
     }
     assert_eq!(ids(&read_all(&store, 0).await), ["a"]);
+}
+
+async fn a_scheduled_entry_is_passed_until_it_is_due(fixture: &impl StoreFixture) {
+    let store = fixture.new_store().await;
+    let after = |id, wait| {
+        let entry = Entry::raw("test", "{}").id(id).key("k").metadata("a", "b");
+        entry.deliver_at(SystemTime::now() + wait).build().unwrap()
+    };
+    let entries = [after("later", LONG), after("soon", Duration::from_millis(300))];
+    commit(fixture, &store, &[&entries[..], &named(&["now"])].concat()).await;
+    let both = async || Some(read_all(&store, 0).await).filter(|records| records.len() > 1);
+    let records = eventually("the entry is due", both).await;
+    assert_eq!(ids(&records), ["now", "soon"]);
+    assert_eq!(records[1].entry.as_ref().unwrap(), &entries[1]);
 }
 
 async fn a_lease_has_one_owner_and_fences_the_last(fixture: &impl StoreFixture) {

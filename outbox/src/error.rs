@@ -128,3 +128,12 @@ pub async fn within<T>(
         .await
         .unwrap_or_else(|_| Err(Error::unreachable(server, format!("no answer in {deadline:?}"))))
 }
+
+/// Lets a service start while its broker cannot be reached.
+pub fn tolerate_outage(connected: Result<(), Error>) -> Result<(), Error> {
+    if let Err(error @ Error::Unreachable { .. }) = &connected {
+        tracing::warn!(%error, "starting without the broker; check the URL if this lasts");
+        return Ok(());
+    }
+    connected
+}

@@ -22,9 +22,16 @@ mod sensitive;
 mod settings;
 mod sync;
 mod text;
+#[cfg(feature = "tls")]
+#[doc(hidden)]
+pub mod tls;
+mod topic;
+mod wire;
 
 pub use backoff::Backoff;
 pub use context::{Observability, Principal};
+#[cfg(feature = "http")]
+pub use context::{PrincipalLayer, WithPrincipal};
 pub use durability::{DurabilityMode, Durable};
 pub use emit::{
     AnyConnection, AnyTransaction, BatchWriter, Commit, DirectEmitter, Emitter, FailurePolicy,
@@ -42,15 +49,19 @@ pub use journal::{
 pub use metrics::{Measurement, Metrics, PollPhase, RelayOutcome};
 pub use publisher::{DiscardPublisher, PublishError, Publisher};
 pub use sensitive::Sensitive;
+pub use wire::{Encoded, Format, PlainJson, RawMessage};
 
 /// What sendoff's own crates share. Not part of the public API.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::context::{Operation, messaging_span};
-    pub use crate::error::within;
+    pub use crate::error::{tolerate_outage, within};
     pub use crate::health::{Probe, Running};
-    pub use crate::journal::{Follower, FollowerSettings, Polled, Tenure};
-    pub use crate::settings::{check_duration, check_setting_name, ensure, url_from_env};
-    pub use crate::sync::lock;
+    pub use crate::journal::{Follower, FollowerSettings, Polled, Read, Tenure};
+    pub use crate::settings::{
+        check_duration, check_setting_name, ensure, tls_is_off, url_from_env,
+    };
+    pub use crate::sync::{gather, lock, take_ready};
     pub use crate::text::{describe, printable};
+    pub use crate::topic::{check_pattern, covers, is_pattern};
 }

@@ -28,3 +28,8 @@ pub fn url_from_env(variable: &str) -> Result<String, Error> {
     std::env::var(variable)
         .map_err(|_| Error::Config(format!("set {variable} to the URL of the server")))
 }
+
+/// The error for a URL that asks for TLS in a build without it.
+pub fn tls_is_off() -> Error {
+    Error::Config("the URL asks for TLS; turn on sendoff's `tls-ring` or `tls` feature".to_owned())
+}

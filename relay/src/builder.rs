@@ -2,12 +2,16 @@ use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use sendoff_outbox::{
     Backoff, DurabilityMode, Error, Metrics, Publisher, ReadLimit, Start,
-    internal::{Follower, FollowerSettings, check_duration, check_setting_name, ensure},
+    internal::{FollowerSettings, check_duration, check_setting_name, ensure},
 };
 
-use crate::{Relay, RelayStore, relay::Shared};
+use crate::{Relay, RelayHandle, RelayStore, relay::Shared};
 
 const READ_BYTES: usize = 4 << 20;
+pub(crate) const LEASE: Duration = Duration::from_secs(10);
+pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(200);
+/// How long entries are kept once every follower is done with them, unless a setting says otherwise.
+pub const RETENTION: Duration = Duration::from_secs(72 * 3600);
 
 #[derive(Debug)]
 pub(crate) struct Policy {
@@ -19,6 +23,34 @@ pub(crate) struct Policy {
     pub(crate) retention: Option<Duration>,
     pub(crate) shutdown_timeout: Duration,
     pub(crate) unhealthy_after: Option<u32>,
+    pub(crate) skips_ingested: bool,
+    pub(crate) key_waits: KeyWaits,
+}
+
+/// Which held entries keep the later ones of their key waiting.
+#[derive(Clone, Copy, Debug)]
+pub struct KeyWaits {
+    /// One that will be tried again.
+    pub for_retry: bool,
+    /// One that is dead.
+    pub for_dead: bool,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self {
+            batch_size: 1000,
+            max_attempts: 5,
+            backoff: Backoff::new(Duration::from_secs(10), Duration::from_secs(300)),
+            journal_only: HashSet::new(),
+            droppable: HashSet::new(),
+            retention: Some(RETENTION),
+            shutdown_timeout: Duration::from_secs(10),
+            unhealthy_after: Some(5),
+            skips_ingested: true,
+            key_waits: KeyWaits { for_retry: true, for_dead: true },
+        }
+    }
 }
 
 impl Policy {
@@ -49,19 +81,10 @@ impl RelayBuilder {
             name: "default".to_owned(),
             start: None,
             mode: DurabilityMode::default(),
-            lease: Duration::from_secs(10),
-            poll_interval: Duration::from_millis(200),
+            lease: LEASE,
+            poll_interval: POLL_INTERVAL,
             metrics: Metrics::default(),
-            policy: Policy {
-                batch_size: 1000,
-                max_attempts: 5,
-                backoff: Backoff::new(Duration::from_secs(10), Duration::from_secs(300)),
-                journal_only: HashSet::new(),
-                droppable: HashSet::new(),
-                retention: Some(Duration::from_secs(72 * 3600)),
-                shutdown_timeout: Duration::from_secs(10),
-                unhealthy_after: Some(5),
-            },
+            policy: Policy::default(),
         }
     }
 
@@ -154,30 +177,16 @@ impl RelayBuilder {
     pub async fn build(self) -> Result<Relay, Error> {
         self.validate()?;
         self.store.register(&self.name, self.start).await?;
-        let metrics = self.metrics.or_owner(&self.name);
-        let settings = FollowerSettings {
-            name: self.name.clone(),
+        let follower = FollowerSettings {
+            metrics: self.metrics.or_owner(&self.name),
+            name: self.name,
             lease_ttl: self.lease,
             poll_interval: self.poll_interval,
             read_limit: self.policy.read_limit(),
             only: None,
-            metrics: metrics.clone(),
         };
-        Ok(Relay(Arc::new(Shared {
-            follower: Follower::new(self.store.clone(), settings),
-            name: self.name,
-            policy: Arc::new(self.policy),
-            store: self.store,
-            publisher: self.publisher,
-            metrics,
-            running: Default::default(),
-            saves: Default::default(),
-            publishes: Default::default(),
-            prunes: Default::default(),
-            obstacle: Default::default(),
-            dead: Default::default(),
-            dead_changed: Default::default(),
-        })))
+        let relay = Arc::new(Shared::new(self.store, follower, self.policy));
+        Ok(Relay(RelayHandle { relay, publisher: self.publisher }))
     }
 
     fn validate(&self) -> Result<(), Error> {

@@ -14,6 +14,7 @@ pub async fn relay_store(fixture: &impl StoreFixture<Store: RelayStore>) {
     progress_is_fenced_and_a_lapsed_claim_is_pending(Scene::new(fixture).await).await;
     only_the_first_in_line_comes_due(Scene::new(fixture).await).await;
     a_dead_entry_blocks_its_key_until_a_person_decides(Scene::new(fixture).await).await;
+    an_entry_that_leaves_its_line_is_passed(Scene::new(fixture).await).await;
     a_waiting_topic_keeps_a_position_of_its_own(Scene::new(fixture).await).await;
     pruning_spares_what_someone_still_needs(Scene::new(fixture).await).await;
 }
@@ -78,7 +79,14 @@ impl<S: RelayStore> Scene<S> {
     }
 
     fn failure(&self, id: &str, retry_in: Option<Duration>) -> Vec<Failure> {
-        vec![Failure { position: self.at(id), attempts: 2, retry_in, error: "too large".into() }]
+        vec![Failure {
+            position: self.at(id),
+            attempts: 2,
+            retry_in,
+            error: "too large".into(),
+            reason: None,
+            leaves_line: false,
+        }]
     }
 
     async fn save(&self, progress: Progress) -> Vec<String> {
@@ -102,7 +110,7 @@ impl<S: RelayStore> Scene<S> {
     async fn prune(&self, retention: Duration) -> u64 {
         let (mut after, mut entries) = (Some(0), 0);
         while let Some(position) = after {
-            let step = self.store.prune(retention, position).await.unwrap();
+            let step = self.store.prune("relay", retention, position).await.unwrap();
             (after, entries) = (step.continue_after, entries + step.entries);
         }
         entries
@@ -181,6 +189,19 @@ async fn a_dead_entry_blocks_its_key_until_a_person_decides(mut scene: Scene<imp
     let mut ahead = scene.store.resume(&scene.lease).await.unwrap().handled_ahead;
     ahead.sort_unstable();
     assert_eq!(ahead, [scene.at("a1"), scene.at("a2")]);
+}
+
+async fn an_entry_that_leaves_its_line_is_passed(mut scene: Scene<impl RelayStore>) {
+    let mut failures = [scene.failure("a1", None), scene.failure("b1", Some(LONG))].concat();
+    failures.iter_mut().for_each(|failure| failure.leaves_line = true);
+    assert_eq!(
+        scene.save(Progress { failures, ..scene.holding(&["a1", "b1", "a2"]) }).await,
+        ["b"]
+    );
+    assert_eq!(scene.due(&[]).await, ["a2/0"]);
+    assert!(scene.store.retry("relay", "a1").await.unwrap());
+    let due = scene.store.due("relay", scene.cursor, &[scene.at("a2")], AMPLE).await.unwrap();
+    assert_eq!(Vec::from_iter(due.entries.iter().map(|held| held.is_in_line)), [false]);
 }
 
 async fn a_waiting_topic_keeps_a_position_of_its_own(scene: Scene<impl RelayStore>) {

@@ -3,19 +3,22 @@ use std::{
     sync::{Arc, atomic::Ordering},
 };
 
-use sendoff_outbox::{Check, Condition::Degraded, Error, Health, internal::lock};
+use sendoff_outbox::{Check, Condition::Degraded, Error, Health, Publisher, internal::lock};
 
 use crate::{DeadEntry, Status, relay::Shared};
 
 /// Watches and steers a [`Relay`](crate::Relay) from elsewhere. Cheap to clone.
 #[derive(Clone)]
-pub struct RelayHandle(pub(crate) Arc<Shared>);
+pub struct RelayHandle {
+    pub(crate) relay: Arc<Shared>,
+    pub(crate) publisher: Arc<dyn Publisher>,
+}
 
 impl RelayHandle {
     /// The relay's checks, without I/O. Standing by, a broker outage, a waiting topic and dead
     /// entries are degraded, never unready.
     pub fn health(&self) -> Health {
-        let relay = &*self.0;
+        let relay = &*self.relay;
         let budget = relay.policy.unhealthy_after;
         let mut checks = vec![
             relay.running.check("outbox_relay_running"),
@@ -35,38 +38,46 @@ impl RelayHandle {
                 Check::new("outbox_relay_dead", Degraded, dead),
             ]);
         }
-        checks.into_iter().chain(relay.store.health()).chain(relay.publisher.health()).collect()
+        checks.into_iter().chain(relay.store.health()).chain(self.publisher.health()).collect()
     }
 
     /// Whether this replica holds the lease.
     pub fn is_leading(&self) -> bool {
-        self.0.follower.is_leading()
+        self.relay.follower.is_leading()
     }
 
     /// Counts the entries by state, in the store. It works on any replica.
     pub async fn status(&self) -> Result<Status, Error> {
-        self.0.store.status(&self.0.name).await
+        self.relay.store.status(&self.relay.name).await
     }
 
     /// The first `limit` dead entries, each with its cause.
     pub async fn dead(&self, limit: usize) -> Result<Vec<DeadEntry>, Error> {
-        self.0.store.dead(&self.0.name, limit).await
+        self.relay.store.dead(&self.relay.name, limit).await
     }
 
     /// Gives a dead entry fresh attempts. Returns `false` if no dead entry has this id.
     pub async fn retry(&self, id: &str) -> Result<bool, Error> {
-        self.0.store.retry(&self.0.name, id).await.inspect(|_| self.0.dead_changed.notify_one())
+        self.relay
+            .store
+            .retry(&self.relay.name, id)
+            .await
+            .inspect(|_| self.relay.dead_changed.notify_one())
     }
 
     /// Gives a dead entry up for good, which lets later entries of its key go. Returns `false` if
     /// no dead entry has this id.
     pub async fn discard(&self, id: &str) -> Result<bool, Error> {
-        self.0.store.discard(&self.0.name, id).await.inspect(|_| self.0.dead_changed.notify_one())
+        self.relay
+            .store
+            .discard(&self.relay.name, id)
+            .await
+            .inspect(|_| self.relay.dead_changed.notify_one())
     }
 }
 
 impl fmt::Debug for RelayHandle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("RelayHandle").field("name", &self.0.name).finish_non_exhaustive()
+        f.debug_struct("RelayHandle").field("name", &self.relay.name).finish_non_exhaustive()
     }
 }

@@ -6,8 +6,9 @@
 mod builder;
 #[cfg(feature = "conformance")]
 pub mod conformance;
+mod feed;
 mod handle;
-mod publish;
+mod publishing;
 mod relay;
 mod session;
 mod state;
@@ -21,3 +22,11 @@ pub use handle::RelayHandle;
 pub use relay::Relay;
 pub use state::{DeadEntry, Outcome, State, StateError, Status, WaitingTopic};
 pub use store::{Due, DueCursor, Failure, Held, Hold, Progress, Pruned, RelayStore, Resumed};
+
+/// What sendoff's own adapters build on. Not part of the public API.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::builder::{KeyWaits, RETENTION};
+    pub use crate::feed::{Feed, FeedSettings, Reply};
+    pub use crate::window::Answer;
+}

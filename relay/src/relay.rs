@@ -5,21 +5,23 @@ use std::{
 
 use sendoff_outbox::{
     Error, Metrics, Publisher,
-    internal::{Follower, Probe, Running},
+    internal::{Follower, FollowerSettings, Probe, Running},
 };
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
-use crate::{RelayBuilder, RelayHandle, RelayStore, builder::Policy, session, upkeep};
+use crate::{
+    RelayBuilder, RelayHandle, RelayStore, builder::Policy, publishing::Publishing, session, upkeep,
+};
 
 /// Publishes the journal. Run one in every replica: one holds the lease and the rest stand by.
-pub struct Relay(pub(crate) Arc<Shared>);
+pub struct Relay(pub(crate) RelayHandle);
 
+/// What a relay has in common with a group that follows the journal.
 pub(crate) struct Shared {
     pub(crate) name: String,
     pub(crate) policy: Arc<Policy>,
     pub(crate) store: Arc<dyn RelayStore>,
-    pub(crate) publisher: Arc<dyn Publisher>,
     pub(crate) follower: Follower,
     pub(crate) metrics: Metrics,
     pub(crate) running: Running,
@@ -29,6 +31,29 @@ pub(crate) struct Shared {
     pub(crate) obstacle: Mutex<Option<String>>,
     pub(crate) dead: AtomicU64,
     pub(crate) dead_changed: Notify,
+}
+
+impl Shared {
+    pub(crate) fn new(
+        store: Arc<dyn RelayStore>,
+        follower: FollowerSettings,
+        policy: Policy,
+    ) -> Self {
+        Self {
+            name: follower.name.clone(),
+            metrics: follower.metrics.clone(),
+            follower: Follower::new(store.clone(), follower),
+            policy: Arc::new(policy),
+            store,
+            running: Running::default(),
+            saves: Probe::default(),
+            publishes: Probe::default(),
+            prunes: Probe::default(),
+            obstacle: Mutex::default(),
+            dead: AtomicU64::default(),
+            dead_changed: Notify::new(),
+        }
+    }
 }
 
 impl Relay {
@@ -42,7 +67,7 @@ impl Relay {
 
     /// For health, status and dead entries.
     pub fn handle(&self) -> RelayHandle {
-        RelayHandle(self.0.clone())
+        self.0.clone()
     }
 
     /// Runs until dropped, reconnecting to both servers by itself.
@@ -53,11 +78,11 @@ impl Relay {
     /// Runs until `signal`, then publishes what it has read, saves, and hands the lease over.
     /// What it cannot finish within the shutdown timeout is sent by the next relay.
     pub async fn run_until(self, signal: impl Future) -> Result<(), Error> {
-        let (relay, stop) = (&*self.0, &CancellationToken::new());
+        let (RelayHandle { relay, publisher }, stop) = (&self.0, &CancellationToken::new());
         let _running = relay.running.begin();
         let follow = relay.follower.run(stop, |tenure| async move {
             tokio::select! {
-                result = session::run(relay, tenure, stop) => result,
+                result = session::run(relay, Publishing::new(relay, publisher), tenure, stop) => result,
                 never = upkeep::keep_pruning(relay) => match never {},
                 never = upkeep::keep_sampling(relay) => match never {},
             }
@@ -77,6 +102,6 @@ impl Relay {
 
 impl fmt::Debug for Relay {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Relay").field("name", &self.0.name).finish_non_exhaustive()
+        f.debug_struct("Relay").field("name", &self.0.relay.name).finish_non_exhaustive()
     }
 }

@@ -4,24 +4,19 @@ use std::{collections::VecDeque, time::Duration};
 
 use futures_util::{FutureExt, future::BoxFuture};
 use sendoff_outbox::{
-    Backoff, Batch, Entry, Error, Lease, Measurement, PollPhase, Position, PublishError, ReadLimit,
+    Batch, Error, Lease, Measurement, PollPhase, Position, ReadLimit,
     internal::{Polled, Tenure, lock},
 };
-use tokio::{
-    task::JoinSet,
-    time::{Instant, sleep_until, timeout_at},
-};
+use tokio::time::{Instant, sleep_until, timeout_at};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
     Due, DueCursor, Progress,
-    publish::publish,
     relay::Shared,
     tally::Tally,
-    window::{Strand, TopicRead, Window},
+    window::{TopicRead, Window},
 };
 
-const CONCURRENT_PUBLISHES: usize = 4;
 /// Changes gather for this long, so that reading and confirming a batch is one write.
 const SAVE_DELAY: Duration = Duration::from_millis(10);
 /// How soon a person's retry or discard is noticed.
@@ -33,22 +28,38 @@ const CROWDING_PATIENCE: Duration = Duration::from_millis(100);
 const CLOSING_IN: Position = 10_000;
 /// Only a new session learns which keys a person's discards have freed.
 const RECOUNT_INTERVAL: Duration = Duration::from_secs(10);
-const OUTAGE: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
+
+/// Where the window's entries go.
+pub(crate) trait Outlet {
+    /// Sends off what may leave now.
+    fn start(&mut self, window: &mut Window);
+
+    /// Waits for results, and tells the window. Returns whether entries are flowing. Cancel-safe.
+    async fn finish(&mut self, window: &mut Window) -> Result<bool, Error>;
+
+    /// Tells the window that nothing more will be heard, and saved after this.
+    fn close(&mut self, _: &mut Window) {}
+
+    fn paused_until(&self) -> Option<Instant> {
+        None
+    }
+}
 
 pub(crate) async fn run(
     relay: &Shared,
+    outlet: impl Outlet,
     tenure: Tenure,
     stop: &CancellationToken,
 ) -> Result<(), Error> {
     let Tenure { lease, mut batches } = tenure;
-    let mut session = Session::resume(relay, &lease).await?;
+    let mut session = Session::resume(relay, outlet, &lease).await?;
     let mut closing_in = false;
     let recount_at = Instant::now() + RECOUNT_INTERVAL;
     while !stop.is_cancelled() {
         if session.window.holds_too_many_keys() && Instant::now() > recount_at {
             break;
         }
-        session.start_publishes();
+        session.outlet.start(&mut session.window);
         session.start_store_call(true);
         if session.topic_read.is_none() {
             let read = session.window.next_topic_read();
@@ -72,12 +83,6 @@ pub(crate) async fn run(
     session.wind_down().await
 }
 
-struct Published {
-    strands: Vec<Strand>,
-    entries: Vec<Entry>,
-    results: Vec<Result<(), PublishError>>,
-}
-
 enum StoreAnswer {
     Saved { progress: Box<Progress>, emptied_keys: Vec<String> },
     Due(Due),
@@ -85,25 +90,24 @@ enum StoreAnswer {
 
 type Call<'a, T> = BoxFuture<'a, Result<T, Error>>;
 
-struct Session<'a> {
+struct Session<'a, O> {
     relay: &'a Shared,
     lease: &'a Lease,
     window: Window,
-    publishes: JoinSet<Published>,
+    outlet: O,
     /// One at a time, so that no save commits behind the cursor of a search for due entries.
     store_call: Option<Call<'a, StoreAnswer>>,
     topic_read: Option<Call<'a, (TopicRead, Batch)>>,
     due_cursor: DueCursor,
     due_at: Instant,
     save_at: Option<Instant>,
-    paused_until: Option<Instant>,
     last_unhindered: Instant,
     /// The end of each batch that is not saved yet, and when its poll began.
     polls: VecDeque<(Position, Instant)>,
 }
 
-impl<'a> Session<'a> {
-    async fn resume(relay: &'a Shared, lease: &'a Lease) -> Result<Self, Error> {
+impl<'a, O: Outlet> Session<'a, O> {
+    async fn resume(relay: &'a Shared, outlet: O, lease: &'a Lease) -> Result<Self, Error> {
         let resumed =
             relay.store.resume(lease).await.inspect_err(|error| relay.saves.fail(error))?;
         if lease.reclaimed > 0 {
@@ -116,13 +120,12 @@ impl<'a> Session<'a> {
             relay,
             lease,
             window,
-            publishes: JoinSet::new(),
+            outlet,
             store_call: None,
             topic_read: None,
             due_cursor: DueCursor::default(),
             due_at: Instant::now(),
             save_at: None,
-            paused_until: None,
             last_unhindered: Instant::now(),
             polls: VecDeque::new(),
         })
@@ -133,14 +136,18 @@ impl<'a> Session<'a> {
         let deadline = Instant::now() + self.relay.policy.shutdown_timeout.mul_f64(0.75);
         self.topic_read = None;
         self.window.hold_crowding_keys();
-        while !self.window.is_empty() && self.paused_until.is_none() && Instant::now() < deadline {
-            self.start_publishes();
+        while !self.window.is_empty()
+            && self.outlet.paused_until().is_none()
+            && Instant::now() < deadline
+        {
+            self.outlet.start(&mut self.window);
             self.start_store_call(false);
             timeout_at(deadline, self.next_event()).await.unwrap_or(Ok(()))?;
         }
         if let Some(call) = self.store_call.take() {
             self.answered(call.await?);
         }
+        self.outlet.close(&mut self.window);
         if self.window.has_unsaved() {
             self.save().await?;
         }
@@ -151,8 +158,11 @@ impl<'a> Session<'a> {
     async fn next_event(&mut self) -> Result<(), Error> {
         let wake_at = self.next_timer();
         tokio::select! {
-            Some(joined) = self.publishes.join_next() => {
-                self.published(joined.map_err(|panic| Error::backend("the publisher", panic))?);
+            is_flowing = self.outlet.finish(&mut self.window) => {
+                if is_flowing? && self.last_unhindered.elapsed() > CROWDING_PATIENCE {
+                    self.last_unhindered = Instant::now();
+                    self.window.hold_crowding_keys();
+                }
             }
             answer = finish(&mut self.store_call) => self.answered(answer?),
             answer = finish(&mut self.topic_read) => {
@@ -167,52 +177,15 @@ impl<'a> Session<'a> {
     fn next_timer(&self) -> Instant {
         let idle = self.store_call.is_none();
         let due_at = Some(self.due_at).filter(|_| idle && self.window.room_for_held().is_some());
-        [self.save_at.filter(|_| idle), due_at, self.paused_until, self.window.next_probe()]
-            .into_iter()
-            .flatten()
-            .fold(Instant::now() + DUE_INTERVAL, Instant::min)
-    }
-
-    fn start_publishes(&mut self) {
-        self.paused_until.take_if(|until| *until <= Instant::now());
-        let limit = self.relay.policy.batch_size.div_ceil(CONCURRENT_PUBLISHES);
-        // After a timeout, the link may just be too slow for several at once.
-        let most = if self.relay.publishes.failures() > 0 { 1 } else { CONCURRENT_PUBLISHES };
-        while self.paused_until.is_none() && self.publishes.len() < most {
-            let (strands, entries) = self.window.start_batch(limit);
-            if entries.is_empty() {
-                break;
-            }
-            let (publisher, metrics) = (self.relay.publisher.clone(), self.relay.metrics.clone());
-            self.publishes.spawn(async move {
-                let results = publish(&*publisher, &entries, &metrics).await;
-                Published { strands, entries, results }
-            });
-        }
-    }
-
-    fn published(&mut self, Published { strands, entries, results }: Published) {
-        let outage = results.iter().find_map(|result| match result {
-            Err(PublishError::Unavailable(cause)) => Some(cause.clone()),
-            _ => None,
-        });
-        self.window.finish_batch(strands.into_iter().zip(&entries).zip(results));
-        let publishes = &self.relay.publishes;
-        match outage {
-            Some(cause) if self.paused_until.is_none() => {
-                tracing::warn!(cause, "the broker is unavailable; entries wait");
-                publishes.fail(cause);
-                self.paused_until = Some(Instant::now() + OUTAGE.delay(publishes.failures()));
-            }
-            Some(_) => {}
-            None => {
-                publishes.pass();
-                if self.last_unhindered.elapsed() > CROWDING_PATIENCE {
-                    self.last_unhindered = Instant::now();
-                    self.window.hold_crowding_keys();
-                }
-            }
-        }
+        [
+            self.save_at.filter(|_| idle),
+            due_at,
+            self.outlet.paused_until(),
+            self.window.next_probe(),
+        ]
+        .into_iter()
+        .flatten()
+        .fold(Instant::now() + DUE_INTERVAL, Instant::min)
     }
 
     fn start_store_call(&mut self, takes_more: bool) {

@@ -53,7 +53,14 @@ pub trait RelayStore: Journal {
 
     /// One bounded step of removing entries after a position that were cut longer than `retention`
     /// ago, that every follower and waiting topic has passed, and that no follower holds.
-    async fn prune(&self, retention: Duration, after: Position) -> Result<Pruned, Error>;
+    ///
+    /// A `follower` that is a consumer group leaves this to the relays, if there are any.
+    async fn prune(
+        &self,
+        follower: &str,
+        retention: Duration,
+        after: Position,
+    ) -> Result<Pruned, Error>;
 }
 
 /// A relay's stored state, apart from its position.
@@ -111,6 +118,10 @@ pub struct Failure {
     pub retry_in: Option<Duration>,
     /// Why it did not go out.
     pub error: String,
+    /// The kind of failure, if a consumer has named one.
+    pub reason: Option<&'static str>,
+    /// Whether it becomes a line of its own, so that its key goes on without it.
+    pub leaves_line: bool,
 }
 
 /// Where the next search for due entries begins. Only the store gives the numbers a meaning, and
@@ -136,6 +147,8 @@ pub struct Held {
     pub record: Record,
     /// The attempts that it has spent.
     pub attempts: u32,
+    /// Whether it is in its key's line.
+    pub is_in_line: bool,
 }
 
 /// The result of one step of pruning.

@@ -25,7 +25,7 @@ pub(crate) async fn keep_pruning(relay: &Shared) -> Infallible {
 async fn prune(relay: &Shared, retention: Duration) -> Result<(), Error> {
     let mut after = 0;
     loop {
-        let step = relay.store.prune(retention, after).await?;
+        let step = relay.store.prune(&relay.name, retention, after).await?;
         if step.entries > 0 {
             relay.metrics.record(Measurement::Cleaned { count: step.entries });
         }

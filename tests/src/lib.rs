@@ -9,12 +9,16 @@ pub mod models;
 mod process;
 mod proxy;
 mod recorder;
+mod redis_nodes;
 mod servers;
+mod transport;
 mod world;
 
 pub use events::{Handled, Step, assert_all_arrived_in_key_order, step, steps};
 pub use process::Process;
 pub use proxy::Proxy;
 pub use recorder::Recorder;
+pub use redis_nodes::RedisNode;
 pub use servers::{Servers, dev, servers};
+pub use transport::Transport;
 pub use world::{QUICK, Running, World, eventually, until};

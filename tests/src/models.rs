@@ -127,7 +127,8 @@ impl Running<CoordinatorHandle> {
         Self::built(builder.build().await.unwrap())
     }
 
-    fn built(coordinator: Coordinator) -> Self {
+    /// Runs a coordinator.
+    pub fn built(coordinator: Coordinator) -> Self {
         Self::spawn(coordinator.handle(), |stop| coordinator.run_until(stop.cancelled_owned()))
     }
 

@@ -6,11 +6,12 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-/// Stands between a client and one of the private servers, and can go silent.
+/// Stands between a client and one of the private servers, and can go silent or cut them apart.
 pub struct Proxy {
     /// The server's URL, with the proxy's port.
     pub url: String,
     silence: watch::Sender<()>,
+    cut: watch::Sender<()>,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -21,22 +22,28 @@ impl Proxy {
             url.rsplit('@').next().and_then(|end| end.split('/').next()).unwrap().to_owned();
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = url.replace(&server, &listener.local_addr().unwrap().to_string());
-        let silence = watch::Sender::new(());
-        let signal = silence.clone();
+        let (silence, cut) = (watch::Sender::new(()), watch::Sender::new(()));
+        let signals = (silence.clone(), cut.clone());
         let accept = async move {
             let mut connections = JoinSet::new();
             while let Ok((mut client, _)) = listener.accept().await {
-                let (mut server, mut silenced) =
-                    (TcpStream::connect(&server).await.unwrap(), signal.subscribe());
+                let mut server = TcpStream::connect(&server).await.unwrap();
+                let (mut silenced, mut cut) = (signals.0.subscribe(), signals.1.subscribe());
                 connections.spawn(async move {
                     tokio::select! {
                         _ = copy_bidirectional(&mut client, &mut server) => {}
                         _ = silenced.changed() => std::future::pending().await,
+                        _ = cut.changed() => {}
                     }
                 });
             }
         };
-        Self { url, silence, _task: AbortOnDropHandle::new(tokio::spawn(accept)) }
+        Self { url, silence, cut, _task: AbortOnDropHandle::new(tokio::spawn(accept)) }
+    }
+
+    /// The open connections close. New ones work.
+    pub fn cut(&self) {
+        self.cut.send_replace(());
     }
 
     /// The open connections pass nothing more, and never close. New ones work.

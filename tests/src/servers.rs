@@ -1,4 +1,4 @@
-use std::{collections::HashMap, sync::LazyLock};
+use std::{collections::HashMap, path::PathBuf, sync::LazyLock};
 
 use tokio::process::Command;
 
@@ -10,6 +10,18 @@ pub struct Servers {
     pub redis: String,
     /// RabbitMQ's.
     pub rabbitmq: String,
+    /// NATS's, which also speaks TLS.
+    pub nats: String,
+    /// PgBouncer's, in front of PostgreSQL.
+    pub pgbouncer: String,
+    /// Redis's with TLS.
+    pub rediss: String,
+    /// RabbitMQ's with TLS.
+    pub amqps: String,
+    /// A Python that has pika.
+    pub python: String,
+    /// Where the servers keep their files, which goes with them.
+    pub folder: PathBuf,
 }
 
 /// Reads the URLs from `./dev`'s own folder, so that no test can reach a server named by an export.
@@ -28,6 +40,12 @@ pub fn servers() -> &'static Servers {
             postgres: url("DATABASE_URL"),
             redis: url("REDIS_URL"),
             rabbitmq: url("AMQP_URL"),
+            nats: url("NATS_URL"),
+            pgbouncer: url("SENDOFF_DEV_PGBOUNCER_URL"),
+            rediss: url("SENDOFF_DEV_REDISS_URL"),
+            amqps: url("SENDOFF_DEV_AMQPS_URL"),
+            python: url("SENDOFF_DEV_PYTHON"),
+            folder: folder.into(),
         }
     });
     &SERVERS

@@ -6,8 +6,8 @@ use std::{
 use futures_util::StreamExt;
 use lapin::{Channel, Connection, options::QueueDeclareOptions};
 use sendoff::{
-    Backoff, Consumer, ConsumerBuilder, ConsumerHandle, Entry, Error, Event, Outbox, Relay,
-    RelayBuilder, RelayHandle,
+    Backoff, ConsumerBuilder, ConsumerHandle, Entry, Error, Event, Outbox, Relay, RelayBuilder,
+    RelayHandle,
     adapter::{Publisher, Subscriber, Subscription},
     postgres::Postgres,
     rabbitmq::RabbitMq,
@@ -17,7 +17,7 @@ use tokio::time::{sleep, timeout};
 use tokio_postgres::{Client, NoTls, types::FromSqlOwned};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
-use crate::{Step, servers};
+use crate::{Step, Transport, servers};
 
 /// Retries that no test has to wait for.
 pub const QUICK: Backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(20));
@@ -132,9 +132,9 @@ impl World {
         RedisClaimer::builder(&servers().redis).namespace(&self.name).connect().await.unwrap()
     }
 
-    /// A consumer with quick retries, on connections of its own.
-    pub async fn consumer(&self, group: &str) -> ConsumerBuilder {
-        Consumer::builder(group, &self.broker().await, self.claimer().await).backoff(QUICK)
+    /// A consumer on RabbitMQ and Redis, with quick retries and no redeliveries.
+    pub async fn consumer(&self, group: &str) -> ConsumerBuilder<RedisClaimer> {
+        self.group(Transport::RabbitMq, group).await
     }
 
     /// Declares a group for steps, with no consumer.
@@ -253,7 +253,7 @@ impl Running<RelayHandle> {
 
 impl Running<ConsumerHandle> {
     /// Builds and runs a consumer.
-    pub async fn consumer(builder: ConsumerBuilder) -> Self {
+    pub async fn consumer<C>(builder: ConsumerBuilder<C>) -> Self {
         let consumer = builder.build().await.unwrap();
         Self::spawn(consumer.handle(), |stop| consumer.run_until(stop.cancelled_owned()))
     }

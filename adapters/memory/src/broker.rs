@@ -2,13 +2,22 @@ use std::{
     collections::{BTreeMap, HashMap, HashSet, VecDeque},
     fmt,
     sync::{Arc, Mutex},
-    time::SystemTime,
+    time::{Duration, SystemTime},
 };
 
 use async_trait::async_trait;
-use sendoff_consumer::{Acker, Cause, DeadLetter, Deliveries, Delivery, Subscriber, Subscription};
-use sendoff_outbox::{Entry, Error, PublishError, Publisher, internal::lock};
-use tokio::sync::watch;
+use sendoff_consumer::{
+    Acker, Cause, Content, DeadLetter, Decision, Deliveries, Delivery, KeyOrder, OnDeadLetter,
+    Subscriber, Subscription,
+};
+use sendoff_outbox::{
+    Entry, Error, PublishError, Publisher, RawMessage,
+    internal::{covers, lock},
+};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep_until},
+};
 
 /// A broker in this process, with a queue and dead letters for each group. Clones share them.
 #[derive(Clone, Default)]
@@ -16,15 +25,16 @@ pub struct MemoryBroker(Arc<Shared>);
 
 #[derive(Default)]
 struct Shared {
-    groups: Mutex<HashMap<String, Group>>,
+    groups: Mutex<BTreeMap<String, Group>>,
     changed: watch::Sender<()>,
 }
 
 #[derive(Default)]
 struct Group {
     topics: HashSet<String>,
+    order: Option<OnDeadLetter>,
     queue: VecDeque<Message>,
-    dead_letters: Vec<DeadLetter>,
+    dead_letters: BTreeMap<u64, (DeadLetter, Message)>,
     /// By subscription, then by tag.
     unsettled: HashMap<u64, BTreeMap<u64, Message>>,
     last_number: u64,
@@ -32,22 +42,30 @@ struct Group {
 
 #[derive(Clone)]
 struct Message {
-    body: Arc<Vec<u8>>,
-    topic: String,
-    redeliveries: u32,
+    raw: RawMessage,
+    key: Option<String>,
+    attempts: u32,
+    due_at: Instant,
 }
 
 impl Group {
-    fn requeue(&mut self, message: Message) {
-        self.queue.push_front(Message {
-            redeliveries: message.redeliveries.saturating_add(1),
-            ..message
-        });
-    }
-
     fn next_number(&mut self) -> u64 {
         self.last_number += 1;
         self.last_number
+    }
+
+    /// The messages that no earlier one of their key holds back, with their places in the queue.
+    fn free(&self) -> impl Iterator<Item = (usize, &Message)> {
+        let unsettled = self.unsettled.values().flat_map(BTreeMap::values);
+        let dead = self.dead_letters.values().map(|(_, message)| message);
+        let mut taken: HashSet<_> = match self.order {
+            None => HashSet::new(),
+            Some(OnDeadLetter::Continue) => unsettled.map(|message| &message.key).collect(),
+            Some(OnDeadLetter::BlockKey) => unsettled.chain(dead).map(|it| &it.key).collect(),
+        };
+        self.queue.iter().enumerate().filter(move |(_, message)| {
+            self.order.is_none() || message.key.is_none() || taken.insert(&message.key)
+        })
     }
 }
 
@@ -55,6 +73,24 @@ impl MemoryBroker {
     /// A broker with no groups.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// Every group's dead letters.
+    pub fn dead_letters(&self) -> Vec<DeadLetter> {
+        let groups = lock(&self.0.groups);
+        groups.values().flat_map(|it| it.dead_letters.values()).map(|it| it.0.clone()).collect()
+    }
+
+    /// Waits until every message is acknowledged, dead, or behind a dead one.
+    pub async fn until_idle(&self) {
+        let is_idle = |group: &Group| {
+            group.unsettled.values().all(BTreeMap::is_empty) && group.free().next().is_none()
+        };
+        let mut changed = self.0.changed.subscribe();
+        while !lock(&self.0.groups).values().all(is_idle) {
+            // The broker itself keeps the sender alive.
+            let _ = changed.changed().await;
+        }
     }
 
     fn change<T>(&self, group: &str, change: impl FnOnce(&mut Group) -> T) -> T {
@@ -75,15 +111,14 @@ impl Publisher for MemoryBroker {
     async fn publish(&self, entries: &[Entry]) -> Vec<Result<(), PublishError>> {
         let mut groups = lock(&self.0.groups);
         let route = |entry: &Entry| {
-            let message = Message {
-                body: Arc::new(entry.to_envelope()),
-                topic: entry.topic().to_owned(),
-                redeliveries: 0,
-            };
+            let (raw, key) = (RawMessage::of(entry), entry.key().map(str::to_owned));
+            let message = Message { raw, key, attempts: 0, due_at: Instant::now() };
             let mut result = Err(PublishError::Unroutable);
-            for group in groups.values_mut().filter(|group| group.topics.contains(entry.topic())) {
-                group.queue.push_back(message.clone());
-                result = Ok(());
+            for group in groups.values_mut() {
+                if group.topics.iter().any(|pattern| covers(pattern, entry.topic())) {
+                    group.queue.push_back(message.clone());
+                    result = Ok(());
+                }
             }
             result
         };
@@ -101,7 +136,8 @@ impl Publisher for MemoryBroker {
 impl Subscriber for MemoryBroker {
     async fn setup(&self, subscription: &Subscription) -> Result<(), Error> {
         self.change(&subscription.group, |group| {
-            group.topics.extend(subscription.topics.iter().cloned())
+            group.topics.extend(subscription.topics.iter().cloned());
+            group.order = subscription.order;
         });
         Ok(())
     }
@@ -113,25 +149,36 @@ impl Subscriber for MemoryBroker {
         Ok(Box::new(Flow { origin, prefetch: subscription.prefetch.into() }))
     }
 
-    async fn dead_letters(&self, group: &str, limit: usize) -> Result<Vec<DeadLetter>, Error> {
-        Ok(self.change(group, |group| group.dead_letters.iter().take(limit).cloned().collect()))
-    }
-
-    async fn redrive(&self, group: &str) -> Result<u64, Error> {
-        Ok(self.change(group, |group| {
-            let count = group.dead_letters.len() as u64;
-            let revive = |dead: DeadLetter| Message {
-                body: Arc::new(dead.body),
-                topic: dead.topic,
-                redeliveries: 0,
+    async fn sift_dead_letters(
+        &self,
+        group: &str,
+        decide: &mut (dyn for<'a> FnMut(&'a DeadLetter) -> Decision + Send),
+    ) -> Result<(), Error> {
+        for (number, (letter, _)) in self.change(group, |group| group.dead_letters.clone()) {
+            let decision = match decide(&letter) {
+                Decision::Keep => continue,
+                Decision::Stop => break,
+                decision => decision,
             };
-            group.queue.extend(group.dead_letters.drain(..).map(revive));
-            count
-        }))
+            self.change(group, |group| {
+                match (group.dead_letters.remove(&number), decision, group.order) {
+                    (Some((_, message)), Decision::Redrive, Some(OnDeadLetter::BlockKey)) => {
+                        group.queue.push_front(message);
+                    }
+                    (Some((_, message)), Decision::Redrive, _) => group.queue.push_back(message),
+                    _ => {}
+                }
+            });
+        }
+        Ok(())
     }
 
     fn is_durable(&self) -> bool {
         false
+    }
+
+    fn key_order(&self) -> KeyOrder {
+        KeyOrder::PerKey
     }
 }
 
@@ -148,18 +195,22 @@ struct Flow {
 }
 
 impl Flow {
-    fn take(&self) -> Option<Delivery> {
-        let mut groups = lock(&self.origin.broker.0.groups);
-        let group = groups.get_mut(&self.origin.group)?;
-        let tag = group.next_number();
-        let unsettled = group.unsettled.entry(self.origin.number).or_default();
-        let message = group.queue.pop_front_if(|_| unsettled.len() < self.prefetch)?;
-        unsettled.insert(tag, message.clone());
+    /// A delivery, or else when one will be due.
+    fn take(&self) -> Result<Delivery, Option<Instant>> {
+        let (mut groups, now) = (lock(&self.origin.broker.0.groups), Instant::now());
+        let group = groups.get_mut(&self.origin.group).ok_or(None)?;
+        if group.unsettled.entry(self.origin.number).or_default().len() >= self.prefetch {
+            return Err(None);
+        }
+        let due = group.free().find(|(_, message)| message.due_at <= now).map(|(place, _)| place);
+        let place = due.ok_or_else(|| group.free().map(|(_, message)| message.due_at).min())?;
+        let (message, tag) = (group.queue.remove(place).ok_or(None)?, group.next_number());
+        group.unsettled.entry(self.origin.number).or_default().insert(tag, message.clone());
         let acker = Box::new(Unsettled { origin: self.origin.clone(), tag });
-        Some(Delivery {
-            body: message.body,
-            topic: message.topic,
-            redeliveries: message.redeliveries,
+        Ok(Delivery {
+            content: Content::Raw(message.raw),
+            attempts: message.attempts,
+            decision: None,
             acker,
         })
     }
@@ -170,11 +221,15 @@ impl Deliveries for Flow {
     async fn next(&mut self) -> Result<Delivery, Error> {
         let mut changed = self.origin.broker.0.changed.subscribe();
         loop {
-            if let Some(delivery) = self.take() {
-                return Ok(delivery);
+            let due_at = match self.take() {
+                Ok(delivery) => return Ok(delivery),
+                Err(due_at) => due_at,
+            };
+            tokio::select! {
+                // The flow itself keeps the sender alive.
+                _ = changed.changed() => {}
+                () = sleep_until(due_at.unwrap_or_else(Instant::now)), if due_at.is_some() => {}
             }
-            // The flow itself keeps the sender alive.
-            let _ = changed.changed().await;
         }
     }
 
@@ -192,7 +247,7 @@ impl Drop for Flow {
     fn drop(&mut self) {
         self.origin.broker.change(&self.origin.group, |group| {
             let unsettled = group.unsettled.remove(&self.origin.number).unwrap_or_default();
-            unsettled.into_values().rev().for_each(|message| group.requeue(message));
+            unsettled.into_values().rev().for_each(|message| group.queue.push_front(message));
         });
     }
 }
@@ -213,6 +268,10 @@ impl Unsettled {
             message.map(|message| then(group, message)).ok_or_else(ended)
         })
     }
+
+    fn put_back(&self) -> Result<(), Error> {
+        self.settle(|group, message| group.queue.push_front(message))
+    }
 }
 
 #[async_trait]
@@ -222,27 +281,35 @@ impl Acker for Unsettled {
     }
 
     async fn requeue(self: Box<Self>) -> Result<(), Error> {
-        self.settle(Group::requeue)
+        self.put_back()
+    }
+
+    async fn delay(self: Box<Self>, wait: Duration, cause: &Cause) -> Result<(), Error> {
+        let (attempts, due_at) = (cause.attempts, Instant::now() + wait);
+        self.settle(|group, message| {
+            group.queue.push_front(Message { attempts, due_at, ..message })
+        })
     }
 
     async fn reject(self: Box<Self>, cause: &Cause) -> Result<(), Error> {
         self.settle(|group, message| {
-            group.dead_letters.push(DeadLetter {
-                body: message.body.to_vec(),
-                topic: message.topic,
+            let letter = DeadLetter {
+                message: message.raw.clone(),
                 group: self.origin.group.clone(),
                 reason: cause.reason.to_string(),
                 error: cause.error.clone(),
                 attempts: cause.attempts,
                 failed_at: Some(SystemTime::now()),
-            });
+            };
+            let number = group.next_number();
+            group.dead_letters.insert(number, (letter, Message { attempts: 0, ..message }));
         })
     }
 }
 
 impl Drop for Unsettled {
     fn drop(&mut self) {
-        // After a settlement there is nothing left to requeue.
-        let _ = self.settle(Group::requeue);
+        // After a settlement there is nothing left to put back.
+        let _ = self.put_back();
     }
 }

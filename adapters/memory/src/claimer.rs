@@ -9,9 +9,19 @@ use sendoff_consumer::{Claim, Claimer, Ticket};
 use sendoff_outbox::{Error, internal::lock};
 use tokio::time::Instant;
 
+use crate::clock::Clock;
+
 /// Keeps claims in this process. Clones share them.
 #[derive(Clone, Debug, Default)]
-pub struct MemoryClaimer(Arc<Mutex<HashMap<String, Standing>>>);
+pub struct MemoryClaimer {
+    claims: Arc<Mutex<HashMap<String, Standing>>>,
+    notes: Arc<Mutex<HashMap<String, Note>>>,
+    clock: Clock,
+    is_forgetful: bool,
+}
+
+/// With the time at which it goes.
+type Note = (String, Option<Instant>);
 
 #[derive(Debug)]
 enum Standing {
@@ -25,13 +35,23 @@ impl MemoryClaimer {
         Self::default()
     }
 
+    /// One that remembers no success, so that every duplicate runs.
+    pub fn forgetful() -> Self {
+        Self { is_forgetful: true, ..Self::default() }
+    }
+
+    /// Ages every claim by `time`.
+    pub fn advance(&self, time: Duration) {
+        self.clock.advance(time);
+    }
+
     /// Replaces the entry's standing if the ticket holds its lease.
     fn as_holder(
         &self,
         ticket: &Ticket,
         next: impl FnOnce(u32) -> Option<Standing>,
     ) -> Result<bool, Error> {
-        let mut claims = lock(&self.0);
+        let mut claims = lock(&self.claims);
         let abandoned = match claims.get(&ticket.key) {
             Some(Standing::Leased { owner, abandoned, .. }) if *owner == ticket.owner => *abandoned,
             _ => return Ok(false),
@@ -42,10 +62,10 @@ impl MemoryClaimer {
         };
         Ok(true)
     }
-}
 
-fn leased(ticket: &Ticket, lease: Duration, abandoned: u32) -> Standing {
-    Standing::Leased { owner: ticket.owner.clone(), until: Instant::now() + lease, abandoned }
+    fn leased(&self, ticket: &Ticket, lease: Duration, abandoned: u32) -> Standing {
+        Standing::Leased { owner: ticket.owner.clone(), until: self.clock.now() + lease, abandoned }
+    }
 }
 
 #[async_trait]
@@ -56,7 +76,7 @@ impl Claimer for MemoryClaimer {
         lease: Duration,
         tolerated: u32,
     ) -> Result<Claim, Error> {
-        let (mut claims, now) = (lock(&self.0), Instant::now());
+        let (mut claims, now) = (lock(&self.claims), self.clock.now());
         // Sweeping only when the map is about to grow keeps the cost per claim constant.
         if claims.len() == claims.capacity() {
             claims.retain(
@@ -75,23 +95,44 @@ impl Claimer for MemoryClaimer {
             Some(Standing::Leased { abandoned, .. }) => abandoned + 1,
             Some(Standing::Done { .. }) | None => 0,
         };
-        claims.insert(ticket.key.clone(), leased(ticket, lease, abandoned));
+        claims.insert(ticket.key.clone(), self.leased(ticket, lease, abandoned));
         Ok(Claim::Acquired)
     }
 
     async fn renew(&self, ticket: &Ticket, lease: Duration) -> Result<bool, Error> {
-        self.as_holder(ticket, |abandoned| Some(leased(ticket, lease, abandoned)))
+        self.as_holder(ticket, |abandoned| Some(self.leased(ticket, lease, abandoned)))
     }
 
     async fn commit(&self, ticket: &Ticket, remember: Duration) -> Result<bool, Error> {
-        lock(&self.0)
+        lock(&self.claims)
             .entry(ticket.key.clone())
-            .or_insert_with(|| leased(ticket, Duration::ZERO, 0));
-        self.as_holder(ticket, |_| Some(Standing::Done { until: Instant::now() + remember }))
+            .or_insert_with(|| self.leased(ticket, Duration::ZERO, 0));
+        self.as_holder(ticket, |_| {
+            (!self.is_forgetful).then(|| Standing::Done { until: self.clock.now() + remember })
+        })
     }
 
     async fn release(&self, ticket: &Ticket) -> Result<bool, Error> {
         self.as_holder(ticket, |_| None)
+    }
+
+    async fn note(&self, key: &str) -> Result<Option<String>, Error> {
+        let note = lock(&self.notes).get(key).cloned();
+        Ok(note.filter(|(_, until)| until.is_none_or(|it| it > self.clock.now())).map(|it| it.0))
+    }
+
+    async fn set_note(
+        &self,
+        key: &str,
+        note: Option<&str>,
+        keep: Option<Duration>,
+    ) -> Result<(), Error> {
+        let (mut notes, until) = (lock(&self.notes), keep.map(|keep| self.clock.now() + keep));
+        match note {
+            Some(note) => notes.insert(key.to_owned(), (note.to_owned(), until)),
+            None => notes.remove(key),
+        };
+        Ok(())
     }
 
     fn is_durable(&self) -> bool {

@@ -135,6 +135,7 @@ impl Journal for MemoryStore {
     }
 
     async fn cut(&self) -> Result<Head, Error> {
+        self.release_due();
         Ok(Head { position: self.state().head, more: false })
     }
 

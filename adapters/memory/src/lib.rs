@@ -5,6 +5,7 @@
 
 mod broker;
 mod claimer;
+mod clock;
 mod journal;
 mod projections;
 mod relay_store;

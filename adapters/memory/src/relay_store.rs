@@ -49,7 +49,14 @@ impl Aside {
 
     /// Returns the entry's key if its line is now empty.
     fn release(&mut self, position: Position) -> Option<String> {
-        let key = self.held.remove(&position)?.hold.key?;
+        let emptied = self.leave_line(position);
+        self.held.remove(&position);
+        emptied
+    }
+
+    /// The same, for an entry that stays held.
+    fn leave_line(&mut self, position: Position) -> Option<String> {
+        let key = self.held.get_mut(&position)?.hold.key.take()?;
         let line = self.lines.get_mut(&key)?;
         line.remove(line.iter().position(|&held| held == position)?);
         let Some(next) = line.front().and_then(|next| self.held.get_mut(next)) else {
@@ -102,15 +109,18 @@ impl RelayStore for MemoryStore {
         (follower.position, follower.claimed) = (progress.position, progress.claimed);
         let aside = &mut follower.aside;
         progress.holds.iter().for_each(|hold| aside.hold(hold));
+        let mut emptied = Vec::new();
         for failure in &progress.failures {
             if let Some(row) = aside.held.get_mut(&failure.position) {
                 (row.attempts, row.error) = (failure.attempts, failure.error.clone());
                 row.due_at = failure.retry_in.map(|delay| Instant::now() + delay);
                 row.dead = failure.retry_in.is_none();
             }
+            if failure.leaves_line {
+                emptied.extend(aside.leave_line(failure.position));
+            }
         }
-        let emptied =
-            progress.releases.iter().filter_map(|&position| aside.release(position)).collect();
+        emptied.extend(progress.releases.iter().filter_map(|&position| aside.release(position)));
         aside.with_outcome.extend(progress.outcomes.iter().map(|(position, _)| position));
         aside.waiting.extend(
             progress.waiting_topics.iter().map(|waiting| (waiting.topic.clone(), waiting.clone())),
@@ -143,7 +153,11 @@ impl RelayStore for MemoryStore {
             for position in std::iter::once(first).chain(behind) {
                 let record =
                     Record { position: *position, entry: Ok(state.entries[position].0.clone()) };
-                entries.push(Held { record, attempts: aside.held[position].attempts });
+                entries.push(Held {
+                    record,
+                    attempts: aside.held[position].attempts,
+                    is_in_line: line.is_some(),
+                });
             }
         }
         Ok(Due { entries, cursor, next_in: firsts.get(due).map(|&(due_at, _)| due_at - now) })
@@ -218,7 +232,7 @@ impl RelayStore for MemoryStore {
         Ok(true)
     }
 
-    async fn prune(&self, retention: Duration, after: Position) -> Result<Pruned, Error> {
+    async fn prune(&self, _: &str, retention: Duration, after: Position) -> Result<Pruned, Error> {
         let state = &mut *self.state();
         let positions = state.followers.values().flat_map(|follower| {
             follower.aside.waiting.values().map(|topic| topic.position).chain([follower.position])

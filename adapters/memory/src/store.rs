@@ -1,7 +1,8 @@
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, HashMap, HashSet, VecDeque},
     fmt,
     sync::{Arc, Mutex, MutexGuard},
+    time::{Duration, SystemTime},
 };
 
 use async_trait::async_trait;
@@ -12,6 +13,7 @@ use sendoff_outbox::{
 use tokio::time::Instant;
 
 use crate::{
+    clock::Clock,
     journal::Follower,
     projections::{Pending, Projections},
 };
@@ -21,6 +23,7 @@ use crate::{
 pub struct MemoryStore {
     state: Arc<Mutex<State>>,
     pub(crate) wakeups: Wakeups,
+    clock: Clock,
 }
 
 #[derive(Default)]
@@ -28,7 +31,9 @@ pub(crate) struct State {
     /// With the time of each entry's commit, which is when it got its position.
     pub(crate) entries: BTreeMap<Position, (Entry, Instant)>,
     pub(crate) head: Position,
-    /// Those of open transactions too.
+    /// By when each is due.
+    scheduled: VecDeque<(Instant, Entry)>,
+    /// Those of open transactions and scheduled entries too.
     pub(crate) ids: HashSet<String>,
     pub(crate) followers: HashMap<String, Follower>,
     pub(crate) projections: Projections,
@@ -39,6 +44,8 @@ pub(crate) struct State {
 pub struct MemoryTransaction {
     store: MemoryStore,
     entries: Vec<Entry>,
+    /// Out of the store until this ends, as if locked.
+    cancelled: Vec<(Instant, Entry)>,
     pub(crate) pending: Pending,
 }
 
@@ -50,7 +57,12 @@ impl MemoryStore {
 
     /// Begins a transaction.
     pub fn begin(&self) -> MemoryTransaction {
-        MemoryTransaction { store: self.clone(), entries: Vec::new(), pending: Pending::default() }
+        MemoryTransaction {
+            store: self.clone(),
+            entries: Vec::new(),
+            cancelled: Vec::new(),
+            pending: Pending::default(),
+        }
     }
 
     /// The committed entries that are not pruned, in order.
@@ -58,9 +70,44 @@ impl MemoryStore {
         self.state().entries.values().map(|(entry, _)| entry.clone()).collect()
     }
 
+    /// The committed entries that are not due yet, soonest first.
+    pub fn scheduled(&self) -> Vec<Entry> {
+        self.state().scheduled.iter().map(|(_, entry)| entry.clone()).collect()
+    }
+
+    /// Brings every scheduled entry `time` nearer.
+    pub fn advance(&self, time: Duration) {
+        self.clock.advance(time);
+        self.release_due();
+    }
+
+    pub(crate) fn release_due(&self) {
+        let (mut state, now) = (self.state(), self.clock.now());
+        while let Some((_, entry)) = state.scheduled.pop_front_if(|(due_at, _)| *due_at <= now) {
+            state.append(entry);
+            self.wakeups.committed();
+        }
+    }
+
     pub(crate) fn state(&self) -> MutexGuard<'_, State> {
         lock(&self.state)
     }
+}
+
+impl State {
+    fn append(&mut self, entry: Entry) {
+        self.head += 1;
+        self.entries.insert(self.head, (entry, Instant::now()));
+    }
+
+    fn schedule(&mut self, (due_at, entry): (Instant, Entry)) {
+        let place = self.scheduled.partition_point(|(other, _)| *other <= due_at);
+        self.scheduled.insert(place, (due_at, entry));
+    }
+}
+
+fn wait_of(entry: &Entry) -> Option<Duration> {
+    entry.deliver_at()?.duration_since(SystemTime::now()).ok()
 }
 
 impl MemoryTransaction {
@@ -68,9 +115,13 @@ impl MemoryTransaction {
     pub fn commit(mut self) {
         let mut state = self.store.state();
         for entry in self.entries.drain(..) {
-            state.head += 1;
-            let position = state.head;
-            state.entries.insert(position, (entry, Instant::now()));
+            match wait_of(&entry) {
+                Some(wait) => state.schedule((self.store.clock.now() + wait, entry)),
+                None => state.append(entry),
+            }
+        }
+        for (_, entry) in self.cancelled.drain(..) {
+            state.ids.remove(entry.id());
         }
         self.pending.changes.drain(..).for_each(|change| change(&mut state));
         self.store.wakeups.committed();
@@ -83,6 +134,7 @@ impl Drop for MemoryTransaction {
         for entry in &self.entries {
             state.ids.remove(entry.id());
         }
+        self.cancelled.drain(..).for_each(|scheduled| state.schedule(scheduled));
     }
 }
 
@@ -100,6 +152,16 @@ impl Transaction<MemoryStore> for MemoryTransaction {
         self.entries.extend_from_slice(entries);
         Ok(())
     }
+
+    async fn cancel(&mut self, _: &MemoryStore, id: &str) -> Result<bool, Error> {
+        let mut state = self.store.state();
+        if self.entries.extract_if(.., |it| it.id() == id && wait_of(it).is_some()).count() > 0 {
+            return Ok(state.ids.remove(id));
+        }
+        let place = state.scheduled.iter().position(|(_, entry)| entry.id() == id);
+        self.cancelled.extend(place.and_then(|place| state.scheduled.remove(place)));
+        Ok(place.is_some())
+    }
 }
 
 impl Commit<MemoryStore> for MemoryTransaction {
@@ -113,6 +175,10 @@ impl Commit<MemoryStore> for MemoryTransaction {
 impl Writer for MemoryStore {
     async fn write(&self, tx: &mut AnyTransaction<'_>, entry: &Entry) -> Result<(), Error> {
         self.write_batch(tx, std::slice::from_ref(entry)).await
+    }
+
+    async fn cancel(&self, tx: &mut AnyTransaction<'_>, id: &str) -> Result<bool, Error> {
+        tx.cancel(self, id).await
     }
 
     fn is_durable(&self) -> bool {

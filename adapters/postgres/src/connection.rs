@@ -5,11 +5,11 @@ use std::{sync::Arc, time::Duration};
 use deadpool_postgres::{ClientWrapper, Manager, Object, Pool, PoolError};
 use sendoff_outbox::{
     Check, Error,
-    internal::{Probe, describe, ensure, within},
+    internal::{Probe, within},
 };
 use tokio::time::timeout;
 use tokio_postgres::{
-    Config, NoTls, Row, SimpleQueryMessage,
+    Config, Row, SimpleQueryMessage,
     config::Host,
     types::{ToSql, Type},
 };
@@ -17,10 +17,9 @@ use tokio_postgres::{
 use crate::{
     errors::{from_tokio_postgres, unexpected_answer},
     schema::Schema,
+    tls::{Connector, connector},
+    url,
 };
-
-const URL_FORM: &str = "the PostgreSQL URL must look like postgres://user:password@host:5432/database, \
-                        with any @ / ? or % in the password percent-encoded";
 
 const CANCEL_DEADLINE: Duration = Duration::from_secs(5);
 
@@ -29,6 +28,7 @@ pub(crate) type Params<'a> = [(&'a (dyn ToSql + Sync), Type)];
 #[derive(Clone)]
 pub(crate) struct Connections {
     pub(crate) config: Config,
+    pub(crate) connector: Connector,
     pub(crate) schema: Schema,
     pub(crate) timeout: Duration,
     /// The server's name for errors, without credentials.
@@ -44,7 +44,8 @@ impl Connections {
         size: usize,
         timeout: Duration,
     ) -> Result<Self, Error> {
-        let mut config = parse(url)?;
+        let (mut config, tls) = url::parse(url)?;
+        let connector = connector(config.get_ssl_mode(), &tls)?;
         if config.get_connect_timeout().is_none() {
             config.connect_timeout(timeout / 3);
         }
@@ -52,12 +53,14 @@ impl Connections {
             config.application_name("sendoff");
         }
         config.keepalives_idle(config.get_keepalives_idle().min(Duration::from_secs(60)));
-        let pool = Pool::builder(Manager::new(config.clone(), NoTls)).max_size(size).build();
+        let pool =
+            Pool::builder(Manager::new(config.clone(), connector.clone())).max_size(size).build();
         Ok(Self {
             server: server_name(&config),
             pool: pool.map_err(|error| Error::backend("PostgreSQL", error))?,
             reachable: Arc::default(),
             config,
+            connector,
             schema,
             timeout,
         })
@@ -112,11 +115,12 @@ impl Connections {
     ) -> Result<T, Error> {
         let attempt = async {
             let client = Arc::new(self.get().await?);
-            let mut borrowed = Borrowed(Some(client.clone()));
-            let value =
-                call(client).await.map_err(|error| from_tokio_postgres(&self.schema, error))?;
-            drop(borrowed.0.take());
-            Ok(value)
+            let mut borrowed = Borrowed(Some(client.clone()), &self.connector);
+            let result = call(client).await;
+            let client = borrowed.0.take().and_then(Arc::into_inner);
+            // After a failover, the error may be that this server takes no more writes.
+            drop(client.filter(|_| result.is_err()).map(Object::take));
+            result.map_err(|error| from_tokio_postgres(&self.schema, error))
         };
         let result = within(deadline, &self.server, attempt).await;
         match &result {
@@ -159,37 +163,22 @@ impl Connections {
     }
 }
 
-/// Closes its connection unless the call completed: a dropped or failed one may still be running,
-/// or inside a transaction.
-struct Borrowed(Option<Arc<Object>>);
+/// Closes its connection if the call is dropped, which may still be running.
+struct Borrowed<'a>(Option<Arc<Object>>, &'a Connector);
 
-impl Drop for Borrowed {
+impl Drop for Borrowed<'_> {
     fn drop(&mut self) {
         let Some(client) = self.0.take().and_then(Arc::into_inner).map(Object::take) else {
             return;
         };
         // A backend that waits for a lock does not notice that its client has gone.
         if let Ok(runtime) = tokio::runtime::Handle::try_current() {
-            let token = client.cancel_token();
-            runtime.spawn(async move { timeout(CANCEL_DEADLINE, token.cancel_query(NoTls)).await });
+            let (token, connector) = (client.cancel_token(), self.1.clone());
+            runtime.spawn(
+                async move { timeout(CANCEL_DEADLINE, token.cancel_query(connector)).await },
+            );
         }
     }
-}
-
-fn parse(url: &str) -> Result<Config, Error> {
-    let url = url.trim();
-    let config: Config = url.parse().map_err(|error: tokio_postgres::Error| {
-        // In anything but a URL's own options, what the parser quotes may be the password.
-        let options = url.rsplit('@').next().and_then(|end| end.split_once('?'));
-        let cause = options.filter(|_| url.starts_with("postgres")).map(|_| describe(&error));
-        Error::Config(
-            cause.into_iter().fold(URL_FORM.to_owned(), |text, cause| format!("{text} ({cause})")),
-        )
-    })?;
-    let has_stray_at = |host: &Host| matches!(host, Host::Tcp(name) if name.contains('@'));
-    let has_host = config.get_hosts().len() + config.get_hostaddrs().len() > 0;
-    ensure(has_host && !config.get_hosts().iter().any(has_stray_at), URL_FORM)?;
-    Ok(config)
 }
 
 fn server_name(config: &Config) -> String {

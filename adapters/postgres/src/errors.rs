@@ -15,19 +15,33 @@ pub(crate) struct ServerError {
     pub(crate) constraint: Option<String>,
 }
 
+impl ServerError {
+    fn text(&self) -> String {
+        printable(
+            &self.hint.iter().fold(self.message.clone(), |text, hint| format!("{text}. {hint}")),
+        )
+    }
+
+    pub(crate) fn of(error: &tokio_postgres::Error) -> Option<Self> {
+        error.as_db_error().map(|error| Self {
+            code: error.code().code().to_owned(),
+            message: error.message().to_owned(),
+            hint: error.hint().map(str::to_owned),
+            constraint: error.constraint().map(str::to_owned),
+        })
+    }
+}
+
+/// For a statement of ours.
 pub(crate) fn classify(schema: &Schema, server: Option<ServerError>, source: BoxError) -> Error {
-    let Some(ServerError { code, message, hint, constraint }) = server else {
-        return Error::backend("PostgreSQL", source);
-    };
-    let text = printable(&hint.into_iter().fold(message, |text, hint| format!("{text}. {hint}")));
-    let is = |state: SqlState| code == state.code();
-    match (code.as_str(), constraint.as_deref()) {
-        (LEASE_LOST, _) => Error::LeaseLost,
-        (SEQUENCE_WENT_BACK, _) => Error::SequenceWentBack(text),
+    let Some(error) = &server else { return classify_any(server, source) };
+    let is = |state: SqlState| error.code == state.code();
+    match (error.code.as_str(), error.constraint.as_deref()) {
+        (SEQUENCE_WENT_BACK, _) => Error::SequenceWentBack(error.text()),
         (PROJECTION_REFUSED, Some(name)) => {
-            Error::Projection { name: name.to_owned(), problem: text }
+            Error::Projection { name: name.to_owned(), problem: error.text() }
         }
-        (_, Some("entries_id")) => Error::DuplicateId,
+        (_, Some("entries_id" | "scheduled_id")) => Error::DuplicateId,
         (_, Some("entries_pkey")) => Error::SequenceWentBack(schema.sql(
             "the journal's sequence has gone back; run: \
              SELECT setval('@schema@.entries_seq', max(seq)) FROM @schema@.entries",
@@ -36,18 +50,24 @@ pub(crate) fn classify(schema: &Schema, server: Option<ServerError>, source: Box
         _ if is(SqlState::UNDEFINED_FUNCTION) || is(SqlState::UNDEFINED_TABLE) => {
             schema.needs_migration("missing or outdated")
         }
-        _ => Error::Backend { message: format!("PostgreSQL: {text} (SQLSTATE {code})"), source },
+        _ => classify_any(server, source),
+    }
+}
+
+/// For a commit, which may fail over the application's own statements.
+pub(crate) fn classify_any(server: Option<ServerError>, source: BoxError) -> Error {
+    match server {
+        None => Error::backend("PostgreSQL", source),
+        Some(error) if error.code == LEASE_LOST => Error::LeaseLost,
+        Some(error) => {
+            let message = format!("PostgreSQL: {} (SQLSTATE {})", error.text(), error.code);
+            Error::Backend { message, source }
+        }
     }
 }
 
 pub(crate) fn from_tokio_postgres(schema: &Schema, error: tokio_postgres::Error) -> Error {
-    let server = error.as_db_error().map(|error| ServerError {
-        code: error.code().code().to_owned(),
-        message: error.message().to_owned(),
-        hint: error.hint().map(str::to_owned),
-        constraint: error.constraint().map(str::to_owned),
-    });
-    classify(schema, server, error.into())
+    classify(schema, ServerError::of(&error), error.into())
 }
 
 pub(crate) fn unexpected_answer() -> Error {

@@ -16,7 +16,7 @@ use tokio::{
     sync::Notify,
     time::{sleep, timeout},
 };
-use tokio_postgres::{AsyncMessage, NoTls, types::Type};
+use tokio_postgres::{AsyncMessage, Client, types::Type};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::connection::Connections;
@@ -24,6 +24,7 @@ use crate::connection::Connections;
 /// At most one notification leaves a process in this time.
 const COALESCE: Duration = Duration::from_millis(20);
 const PING_INTERVAL: Duration = Duration::from_secs(15);
+const BEHIND_POOLER: Duration = Duration::from_secs(600);
 const RECONNECT: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(5));
 
 const EMITTED: char = 'e';
@@ -118,30 +119,50 @@ impl Line {
     }
 
     async fn listen(&self, failures: &mut u32) -> Result<Infallible, BoxError> {
-        let deadline = self.connections.timeout;
+        let Connections { config, connector, timeout: deadline, .. } = &self.connections;
         let (client, mut connection) =
-            timeout(deadline, self.connections.config.connect(NoTls)).await??;
+            timeout(*deadline, config.connect(connector.clone())).await??;
+        let (own_channel, echo) = (format!("sendoff_{}", self.mark), Notify::new());
         let receive = async {
             loop {
                 let message = poll_fn(|cx| connection.poll_message(cx)).await.ok_or("closed")??;
-                if let AsyncMessage::Notification(notification) = message {
-                    self.receive(notification.payload());
+                match message {
+                    AsyncMessage::Notification(it) if it.channel() == own_channel => {
+                        echo.notify_one()
+                    }
+                    AsyncMessage::Notification(it) => self.receive(it.payload()),
+                    _ => {}
                 }
             }
         };
-        // Repeating it changes nothing, and shows whether the connection has gone silent.
         let ping = async {
-            loop {
-                timeout(deadline, client.batch_execute("LISTEN sendoff")).await??;
-                if std::mem::take(failures) > 0 {
-                    self.wakeups.committed();
-                }
-                sleep(PING_INTERVAL).await;
+            // Behind a pooler, `LISTEN` would stay on a connection that others are given.
+            timeout(*deadline, client.batch_execute(&format!("LISTEN {own_channel}"))).await??;
+            self.connections
+                .query("SELECT pg_notify($1, '')", &[(&own_channel, Type::TEXT)])
+                .await?;
+            if timeout(*deadline, echo.notified()).await.is_err() {
+                sleep(BEHIND_POOLER).await;
+                return Err("notifications do not arrive, as behind a pooler".into());
             }
+            *failures = 0;
+            self.listen_on(&client).await
         };
         tokio::select! {
             ended = receive => ended,
             ended = ping => ended,
+        }
+    }
+
+    async fn listen_on(&self, client: &Client) -> Result<Infallible, BoxError> {
+        let listen = || timeout(self.connections.timeout, client.batch_execute("LISTEN sendoff"));
+        listen().await??;
+        // Something may have committed while nobody listened.
+        self.wakeups.committed();
+        loop {
+            sleep(PING_INTERVAL).await;
+            // Repeating it changes nothing, and shows whether the connection has gone silent.
+            listen().await??;
         }
     }
 

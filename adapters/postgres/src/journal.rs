@@ -11,6 +11,19 @@ use crate::{
     rows::{self, bigint, bigints, entry_columns, unsigned},
 };
 
+impl Postgres {
+    /// How SQL is told where a new follower begins. "Now" is after all that has committed.
+    pub(crate) async fn start_argument(
+        &self,
+        start: Option<Start>,
+    ) -> Result<Option<&'static str>, Error> {
+        if start == Some(Start::Now) {
+            self.cut_all().await?;
+        }
+        Ok(start.map(|start| if start == Start::Now { "now" } else { "beginning" }))
+    }
+}
+
 #[async_trait]
 impl Journal for Postgres {
     async fn register(&self, follower: &str, start: Option<Start>) -> Result<(), Error> {
@@ -20,10 +33,7 @@ impl Journal for Postgres {
         if !connections.query(known, &[(&follower, Type::TEXT)]).await?.is_empty() {
             return Ok(());
         }
-        if start == Some(Start::Now) {
-            self.cut_all().await?;
-        }
-        let start = start.map(|start| if start == Start::Now { "now" } else { "beginning" });
+        let start = self.start_argument(start).await?;
         let params = [(&follower as _, Type::TEXT), (&start as _, Type::TEXT)];
         let registered = connections.query_one("SELECT @schema@.register($1, $2)", &params).await?;
         if registered.get(0) { Ok(()) } else { Err(Error::StartRequired(follower.to_owned())) }
@@ -75,6 +85,7 @@ impl Journal for Postgres {
     }
 
     async fn cut(&self) -> Result<Head, Error> {
+        self.0.schedule.release_due(&self.0.connections).await?;
         let cut = "SELECT head_position, more::integer FROM @schema@.cut()";
         let (position, more) = self.0.connections.run_alone(cut).await?;
         Ok(Head { position, more: more == Some(1) })

@@ -17,22 +17,43 @@ const MIGRATIONS: [Migration; 1] = [Migration {
     needs_library: 1,
     sql: concat!(
         include_str!("../migrations/0001/tables.sql"),
+        include_str!("../migrations/0001/schedule.sql"),
         include_str!("../migrations/0001/append.sql"),
         include_str!("../migrations/0001/emit.sql"),
         include_str!("../migrations/0001/cut.sql"),
         include_str!("../migrations/0001/read.sql"),
         include_str!("../migrations/0001/lease.sql"),
+        include_str!("../migrations/0001/groups.sql"),
         include_str!("../migrations/0001/state.sql"),
         include_str!("../migrations/0001/held.sql"),
         include_str!("../migrations/0001/projections.sql"),
         include_str!("../migrations/0001/shadow.sql"),
         include_str!("../migrations/0001/prune.sql"),
+        include_str!("../migrations/0001/inbox.sql"),
     ),
 }];
 const KNOWN: i32 = MIGRATIONS.len() as i32;
 
+const CREATE_RECORD: &str = "CREATE TABLE @schema@.migrations (version integer PRIMARY KEY, \
+                             needs_library integer NOT NULL, applied_at timestamptz NOT NULL DEFAULT now());\n";
 const APPLIED: &str =
     "SELECT coalesce(max(version), 0), coalesce(max(needs_library), 0) FROM @schema@.migrations";
+
+/// The statements of each migration after version `current`.
+fn after(current: i32) -> impl Iterator<Item = String> {
+    let pending = (1..=KNOWN).zip(&MIGRATIONS).filter(move |(version, _)| *version > current);
+    pending.map(|(version, Migration { needs_library, sql })| {
+        format!("{sql}INSERT INTO @schema@.migrations VALUES ({version}, {needs_library});\n")
+    })
+}
+
+pub(crate) fn script(schema: &Schema, current: u32) -> String {
+    let first = ["CREATE SCHEMA IF NOT EXISTS @schema@;\n", CREATE_RECORD].concat();
+    let first = (current == 0).then_some(first);
+    schema.sql(&String::from_iter(
+        first.into_iter().chain(after(current.try_into().unwrap_or(KNOWN))),
+    ))
+}
 
 pub(crate) async fn run(connections: &Connections) -> Result<usize, Error> {
     let mut client = connections.detached().await?;
@@ -65,20 +86,14 @@ async fn apply(client: &mut Client, schema: &Schema) -> Result<usize, tokio_post
         tx.batch_execute(&schema.sql("CREATE SCHEMA @schema@")).await?;
     }
     if !existing.try_get::<_, bool>(1)? {
-        let create = "CREATE TABLE @schema@.migrations (version integer PRIMARY KEY, \
-                      needs_library integer NOT NULL, applied_at timestamptz NOT NULL DEFAULT now())";
-        tx.batch_execute(&schema.sql(create)).await?;
+        tx.batch_execute(&schema.sql(CREATE_RECORD)).await?;
     }
 
     let current: i32 = tx.query_typed_one(&schema.sql(APPLIED), &[]).await?.try_get(0)?;
     let mut applied = 0;
-    for (version, Migration { needs_library, sql }) in (1..=KNOWN).zip(&MIGRATIONS) {
-        if version > current {
-            let record =
-                format!("INSERT INTO @schema@.migrations VALUES ({version}, {needs_library})");
-            tx.batch_execute(&schema.sql(&format!("{sql}{record}"))).await?;
-            applied += 1;
-        }
+    for sql in after(current) {
+        tx.batch_execute(&schema.sql(&sql)).await?;
+        applied += 1;
     }
     tx.commit().await.map(|()| applied)
 }

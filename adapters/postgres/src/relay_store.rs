@@ -12,7 +12,8 @@ use tokio_postgres::{Row, types::Type};
 use crate::{
     Postgres,
     errors::unexpected_answer,
-    rows::{self, bigint, bigints, entry_columns, unsigned},
+    groups,
+    rows::{self, attempts, bigint, bigints, entry_columns, seconds, unsigned},
 };
 
 #[async_trait]
@@ -61,7 +62,7 @@ impl RelayStore for Postgres {
         let due = concat!(
             "SELECT at_position, ",
             entry_columns!(),
-            ", spent, next_cursor, next_in
+            ", spent, is_in_line, next_cursor, next_in
              FROM @schema@.due($1, $2, $3, $4, $5) WITH ORDINALITY
              LEFT JOIN LATERAL (SELECT * FROM @schema@.entries WHERE seq = at_seq OFFSET 0) e ON true
              ORDER BY ordinality"
@@ -81,7 +82,11 @@ impl RelayStore for Postgres {
             .try_get::<_, Vec<i64>>("next_cursor")
             .ok()
             .and_then(|cursor| cursor.try_into().ok());
-        let held = |row| Held { record: rows::record(row), attempts: attempts(row, "spent") };
+        let held = |row: &Row| Held {
+            record: rows::record(row),
+            attempts: attempts(row, "spent"),
+            is_in_line: row.get("is_in_line"),
+        };
         Ok(Due {
             entries: rows.iter().map(held).collect(),
             cursor: DueCursor(cursor.ok_or_else(unexpected_answer)?),
@@ -155,8 +160,14 @@ impl RelayStore for Postgres {
         self.decide("SELECT @schema@.discard($1, $2)", relay, id).await
     }
 
-    async fn prune(&self, retention: Duration, after: Position) -> Result<Pruned, Error> {
-        let prune = format!("SELECT * FROM @schema@.prune({}, {after})", retention.as_secs_f64());
+    async fn prune(
+        &self,
+        follower: &str,
+        retention: Duration,
+        after: Position,
+    ) -> Result<Pruned, Error> {
+        let (is_group, seconds) = (follower.starts_with(groups::PREFIX), retention.as_secs_f64());
+        let prune = format!("SELECT * FROM @schema@.prune({is_group}, {seconds}, {after})");
         let (entries, continue_after) = self.0.connections.run_alone(&prune).await?;
         Ok(Pruned { entries, continue_after })
     }
@@ -184,14 +195,6 @@ impl Postgres {
     }
 }
 
-fn attempts(row: &Row, column: &str) -> u32 {
-    row.get::<_, i32>(column).try_into().unwrap_or(0)
-}
-
-fn seconds(row: &Row, column: &str) -> Option<Duration> {
-    Duration::try_from_secs_f64(row.get::<_, Option<f64>>(column)?).ok()
-}
-
 /// The lists of `progress` that are not empty, as the `save` function reads them.
 fn changes(progress: &Progress) -> Value {
     let mut changes = Map::new();
@@ -206,9 +209,11 @@ fn changes(progress: &Progress) -> Value {
     let failures = progress.failures.iter().map(|failure| {
         json!({
             "position": failure.position,
-            "attempts": failure.attempts,
+            "attempts": failure.attempts.min(i32::MAX.cast_unsigned()),
             "retry_in": failure.retry_in.map(|delay| delay.as_secs_f64()),
             "error": failure.error,
+            "reason": failure.reason,
+            "leaves_line": failure.leaves_line,
         })
     });
     add("failures", failures.collect());

@@ -1,5 +1,7 @@
 //! From the journal's rows to records.
 
+use std::time::Duration;
+
 use sendoff_outbox::{
     Batch, BoxError, Entry, Error, Position, ReadLimit, Record, StoredEntry, Unreadable,
 };
@@ -12,7 +14,7 @@ use crate::errors::unexpected_answer;
 macro_rules! entry_columns {
     () => {
         "id, event_type, topic, key, aggregate_type, metadata::text, principal::text, \
-         observability::text, occurred_at, created_at, version, payload"
+         observability::text, occurred_at, created_at, version, payload, content_type, ingested"
     };
 }
 pub(crate) use entry_columns;
@@ -28,6 +30,14 @@ pub(crate) fn bigints(limit: ReadLimit) -> (i64, i64) {
 
 pub(crate) fn unsigned(row: &Row, column: usize) -> u64 {
     row.get::<_, i64>(column).try_into().unwrap_or(0)
+}
+
+pub(crate) fn attempts(row: &Row, column: &str) -> u32 {
+    row.get::<_, i32>(column).try_into().unwrap_or(0)
+}
+
+pub(crate) fn seconds(row: &Row, column: &str) -> Option<Duration> {
+    Duration::try_from_secs_f64(row.get::<_, Option<f64>>(column)?).ok()
 }
 
 /// Reads entries in any order, and a last row with only the position where the read ended.
@@ -67,6 +77,8 @@ fn entry(row: &Row) -> Result<Entry, BoxError> {
         created_at: row.try_get(10)?,
         version: row.try_get::<_, i32>(11)?.cast_unsigned(),
         payload: row.try_get(12)?,
+        content_type: row.try_get(13)?,
+        is_ingested: row.try_get(14)?,
     })?)
 }
 

@@ -6,12 +6,16 @@ use sendoff_outbox::{
     internal::{check_duration, ensure, url_from_env, within},
 };
 
-use crate::{append::Statements, connection::Connections, hints::Hints, migrate, schema::Schema};
+use crate::{
+    append::Statements, connection::Connections, hints::Hints, migrate, schedule::Schedule,
+    schema::Schema,
+};
 
 /// One outbox's journal, in a schema of its own. Cheap to clone.
 ///
 /// Entries are written on your connection, in your transaction. The relay, migrations and wake-ups
-/// use a small pool that this value owns.
+/// use a small pool that this value owns. Given to a consumer in place of a broker, it delivers the
+/// journal itself.
 #[derive(Clone)]
 pub struct Postgres(pub(crate) Arc<Shared>);
 
@@ -19,6 +23,8 @@ pub(crate) struct Shared {
     pub(crate) connections: Connections,
     pub(crate) statements: Statements,
     pub(crate) hints: Hints,
+    pub(crate) schedule: Schedule,
+    pub(crate) retention: Option<Duration>,
 }
 
 /// Builds a [`Postgres`].
@@ -28,6 +34,7 @@ pub struct PostgresBuilder {
     schema: String,
     max_connections: usize,
     timeout: Duration,
+    retention: Option<Duration>,
 }
 
 impl Postgres {
@@ -48,6 +55,7 @@ impl Postgres {
             schema: Schema::DEFAULT.to_owned(),
             max_connections: 8,
             timeout: Duration::from_secs(15),
+            retention: Some(sendoff_relay::internal::RETENTION),
         }
     }
 
@@ -55,6 +63,24 @@ impl Postgres {
     /// from several processes at once.
     pub async fn migrate(&self) -> Result<usize, Error> {
         migrate::run(&self.0.connections).await
+    }
+
+    /// What [`migrate`](Self::migrate) would run on a schema at version `current`, which is 0 for a
+    /// new one, as SQL for another tool. Run it in one transaction.
+    pub fn migration_sql(schema: &str, current: u32) -> Result<String, Error> {
+        Ok(migrate::script(&Schema::new(schema)?, current))
+    }
+
+    /// For the test kit: drops the schema, and ends the sessions that would stand in the way.
+    #[doc(hidden)]
+    pub async fn drop_schema(&self) -> Result<(), Error> {
+        let end_sessions = "
+            SELECT pg_terminate_backend(pid) FROM pg_locks l JOIN pg_class c ON c.oid = l.relation
+            WHERE c.relnamespace = '@schema@'::regnamespace AND pid <> pg_backend_pid()
+              AND l.database = (SELECT oid FROM pg_database WHERE datname = current_database())";
+        // A role may not end every session, and the others may end by themselves.
+        let _ = self.0.connections.query(end_sessions, &[]).await;
+        self.0.connections.query("DROP SCHEMA @schema@ CASCADE", &[]).await.map(drop)
     }
 
     /// Fails unless the schema suits this library. A relay does this when it is built.
@@ -82,6 +108,13 @@ impl PostgresBuilder {
         self
     }
 
+    /// How long entries are kept where there are consumer groups and no relay; `None` keeps them for
+    /// ever. Default: 72 h.
+    pub fn retention_without_relay(mut self, retention: impl Into<Option<Duration>>) -> Self {
+        self.retention = retention.into();
+        self
+    }
+
     /// Checks that the server can be reached and accepts the login.
     pub async fn connect(self) -> Result<Postgres, Error> {
         ensure(
@@ -89,12 +122,15 @@ impl PostgresBuilder {
             "`max_connections` must be from 1 to 1,000",
         )?;
         check_duration("timeout", self.timeout, Duration::from_millis(10))?;
+        check_duration("retention", self.retention.unwrap_or_default(), Duration::ZERO)?;
         let schema = Schema::new(&self.schema)?;
         let connections = Connections::new(&self.url, schema, self.max_connections, self.timeout)?;
         connections.query("SELECT 1", &[]).await?;
         Ok(Postgres(Arc::new(Shared {
             statements: Statements::new(&connections.schema),
             hints: Hints::start(connections.clone()),
+            schedule: Schedule::new(),
+            retention: self.retention,
             connections,
         })))
     }
@@ -106,6 +142,10 @@ impl Durable for Postgres {}
 impl Writer for Postgres {
     async fn write(&self, tx: &mut AnyTransaction<'_>, entry: &Entry) -> Result<(), Error> {
         self.write_batch(tx, std::slice::from_ref(entry)).await
+    }
+
+    async fn cancel(&self, tx: &mut AnyTransaction<'_>, id: &str) -> Result<bool, Error> {
+        within(self.0.connections.timeout, &self.0.connections.server, tx.cancel(self, id)).await
     }
 
     fn is_durable(&self) -> bool {

@@ -1,27 +1,34 @@
 use std::{
     fmt,
+    path::PathBuf,
     sync::{Arc, Mutex},
     time::Duration,
 };
 
-use lapin::types::ShortString;
 use sendoff_outbox::{
-    Check, Condition, Error, Metrics,
-    internal::{check_duration, url_from_env},
+    Check, Condition, Error, Format, Metrics,
+    internal::{check_duration, check_setting_name, tolerate_outage, url_from_env},
 };
 use tokio::time::Instant;
 
-use crate::{link::Link, sender::Sender, topology::short};
+use crate::{
+    layout::{Queue, Queues, Route, Routes},
+    link::Link,
+    sender::Sender,
+};
 
 /// A RabbitMQ broker, for relays and consumers alike. Cheap to clone, and reconnects by itself.
 ///
-/// Entries go to one durable topic exchange, with the topic as the routing key and the envelope as
-/// the body.
+/// By default, entries go to one durable topic exchange, with the topic as the routing key and the
+/// envelope as the body.
 #[derive(Clone)]
 pub struct RabbitMq(pub(crate) Arc<Shared>);
 
 pub(crate) struct Shared {
-    pub(crate) exchange: ShortString,
+    pub(crate) exchange: String,
+    routes: Option<Routes>,
+    pub(crate) queues: Option<Queues>,
+    pub(crate) format: Format,
     pub(crate) sender: Sender,
     pub(crate) receiver: Link,
     pub(crate) metrics: Metrics,
@@ -34,6 +41,10 @@ pub(crate) struct Shared {
 pub struct RabbitMqBuilder {
     url: String,
     exchange: String,
+    routes: Option<Routes>,
+    queues: Option<Queues>,
+    format: Format,
+    ca_file: Option<PathBuf>,
     timeout: Duration,
     metrics: Metrics,
 }
@@ -49,14 +60,29 @@ impl RabbitMq {
         Self::connect(&url_from_env("AMQP_URL")?).await
     }
 
-    /// Starts with an `amqp://` URL.
+    /// Starts with an `amqp://` or `amqps://` URL.
     pub fn builder(url: &str) -> RabbitMqBuilder {
         RabbitMqBuilder {
             url: url.to_owned(),
             exchange: "sendoff".to_owned(),
+            routes: None,
+            queues: None,
+            format: Format::default(),
+            ca_file: None,
             timeout: Duration::from_secs(10),
             metrics: Metrics::default(),
         }
+    }
+
+    pub(crate) fn route(&self, topic: &str) -> Route {
+        let own = self.0.routes.as_ref().and_then(|routes| routes(topic));
+        own.unwrap_or_else(|| Route::topic(&self.0.exchange))
+    }
+
+    async fn prepare(&self) -> Result<(), Error> {
+        // With routes of the user's own, ours may be neither needed nor allowed.
+        let (exchange, _) = Route::topic(&self.0.exchange).resolve("")?;
+        self.0.sender.prepare(self.0.routes.is_none().then_some(&exchange)).await
     }
 
     pub(crate) fn check(&self, link: &Link) -> Check {
@@ -75,6 +101,35 @@ impl RabbitMqBuilder {
         self
     }
 
+    /// Sends topics elsewhere. `route` is given a topic, or a subscription's pattern, and returns
+    /// `None` for the default. Relays and consumers need the same.
+    pub fn routes(mut self, route: impl Fn(&str) -> Option<Route> + Send + Sync + 'static) -> Self {
+        self.routes = Some(Arc::new(route));
+        self
+    }
+
+    /// Takes topics from other queues. `queue` is given a group and a topic, and returns `None` for
+    /// the group's own queue.
+    pub fn queues(
+        mut self,
+        queue: impl Fn(&str, &str) -> Option<Queue> + Send + Sync + 'static,
+    ) -> Self {
+        self.queues = Some(Arc::new(queue));
+        self
+    }
+
+    /// What published messages look like. Default: the envelope.
+    pub fn format(mut self, format: Format) -> Self {
+        self.format = format;
+        self
+    }
+
+    /// Authorities to trust for `amqps://` beside the system's, in a PEM file.
+    pub fn ca_file(mut self, file: impl Into<PathBuf>) -> Self {
+        self.ca_file = Some(file.into());
+        self
+    }
+
     /// The deadline of each call, including the confirms of a batch. Default: 10 s.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
@@ -90,32 +145,27 @@ impl RabbitMqBuilder {
     /// Checks that the broker can be reached and accepts the login, and declares the exchange.
     pub async fn connect(self) -> Result<RabbitMq, Error> {
         let broker = self.build()?;
-        broker.0.sender.prepare().await.map(|()| broker)
+        broker.prepare().await.map(|()| broker)
     }
 
     /// Like [`connect`](Self::connect), but a broker that cannot be reached is only logged, so that a
     /// service with a relay can start during an outage. A malformed URL or a refused login still fails.
     pub async fn connect_or_wait(self) -> Result<RabbitMq, Error> {
         let broker = self.build()?;
-        match broker.0.sender.prepare().await {
-            Err(error @ Error::Unreachable { .. }) => {
-                tracing::warn!(%error, "starting without the broker; check the URL if this lasts");
-            }
-            result => result?,
-        }
-        Ok(broker)
+        tolerate_outage(broker.prepare().await).map(|()| broker)
     }
 
     fn build(self) -> Result<RabbitMq, Error> {
         check_duration("timeout", self.timeout, Duration::from_millis(10))?;
-        let exchange = short("exchange", self.exchange)?;
+        check_setting_name("exchange", &self.exchange)?;
+        let link = |purpose| Link::new(&self.url, self.ca_file.as_deref(), purpose, self.timeout);
         Ok(RabbitMq(Arc::new(Shared {
-            sender: Sender::new(
-                Link::new(&self.url, "sendoff publisher", self.timeout)?,
-                exchange.clone(),
-            ),
-            receiver: Link::new(&self.url, "sendoff consumer", self.timeout)?,
-            exchange,
+            sender: Sender::new(link("sendoff publisher")?),
+            receiver: link("sendoff consumer")?,
+            exchange: self.exchange,
+            routes: self.routes,
+            queues: self.queues,
+            format: self.format,
             metrics: self.metrics,
             refused_size: Mutex::default(),
         })))

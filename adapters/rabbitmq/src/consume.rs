@@ -1,64 +1,71 @@
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use futures_util::StreamExt;
-use lapin::{BasicProperties, Channel, types::FieldTable};
-use sendoff_consumer::{Acker, Cause, DeadLetter, Deliveries, Delivery, Subscriber, Subscription};
+use futures_util::{
+    StreamExt,
+    future::ready,
+    stream::{BoxStream, SelectAll, once},
+};
+use lapin::{Channel, types::ShortString};
+use sendoff_consumer::{
+    Content, DeadLetter, Decision, Deliveries, Delivery, KeyOrder, OnDeadLetter, Subscriber,
+    Subscription, internal::Annotations,
+};
 use sendoff_outbox::{Check, Error};
-use tokio::sync::{mpsc, oneshot};
-use tokio_util::task::AbortOnDropHandle;
+use tokio::{sync::mpsc, task::JoinSet};
 
 use crate::{
     RabbitMq,
-    acks::{Settlement, keep_settling},
-    dead_letters::{dead_letter, number_header, topic_of},
-    topology::{GroupNames, declare_group, short},
+    acks::keep_settling,
+    received::Received,
+    topology::{GroupNames, Plan},
+    unsettled::{Origin, Unsettled},
 };
 
 #[async_trait]
 impl Subscriber for RabbitMq {
     async fn setup(&self, subscription: &Subscription) -> Result<(), Error> {
-        self.declare(subscription).await.map(drop)
+        self.declare(&Plan::new(self, subscription)?).await.map(drop)
     }
 
     async fn subscribe(&self, subscription: &Subscription) -> Result<Box<dyn Deliveries>, Error> {
-        let (channel, names) = self.declare(subscription).await?;
-        let link = &self.0.receiver;
-        let consume = async {
-            channel.basic_qos(subscription.prefetch, Default::default()).await?;
-            channel
-                .basic_consume(
-                    names.queue.clone(),
-                    "".into(),
-                    Default::default(),
-                    FieldTable::default(),
-                )
-                .await
-        };
-        let consumer = link.run(consume).await?;
-        let (settlements, queue) = mpsc::unbounded_channel();
-        Ok(Box::new(Flow {
-            _settling: AbortOnDropHandle::new(tokio::spawn(keep_settling(
-                self.clone(),
-                channel.clone(),
-                queue,
-            ))),
-            origin: Arc::new(Origin { broker: self.clone(), names, settlements }),
-            channel,
-            consumer,
-        }))
+        let (plan, link) = (Plan::new(self, subscription)?, &self.0.receiver);
+        let channel = self.declare(&plan).await?;
+        link.run(channel.basic_qos(subscription.prefetch, Default::default())).await?;
+        let (mut arrivals, mut tags) = (SelectAll::new(), Vec::new());
+        for queue in plan.queues() {
+            let consume = channel.basic_consume(
+                queue.clone(),
+                "".into(),
+                Default::default(),
+                Default::default(),
+            );
+            let consumer = link.run(consume).await?;
+            tags.push(consumer.tag());
+            let from_queue = consumer.map(move |delivery| Some((queue.clone(), delivery)));
+            arrivals.push(from_queue.chain(once(ready(None))).boxed());
+        }
+        let ((settlements, queue), mut tasks) = (mpsc::unbounded_channel(), JoinSet::new());
+        tasks.spawn(keep_settling(self.clone(), channel.clone(), queue));
+        let blocks_keys = subscription.order == Some(OnDeadLetter::BlockKey);
+        let origin = Arc::new(Origin { broker: self.clone(), plan, blocks_keys, settlements });
+        Ok(Box::new(Flow { tasks, origin, channel, arrivals, tags }))
     }
 
-    async fn dead_letters(&self, group: &str, limit: usize) -> Result<Vec<DeadLetter>, Error> {
-        self.peek(&GroupNames::new(&self.0.exchange, group)?, limit).await
-    }
-
-    async fn redrive(&self, group: &str) -> Result<u64, Error> {
-        self.move_back(&GroupNames::new(&self.0.exchange, group)?).await
+    async fn sift_dead_letters(
+        &self,
+        group: &str,
+        decide: &mut (dyn for<'a> FnMut(&'a DeadLetter) -> Decision + Send),
+    ) -> Result<(), Error> {
+        self.sift(&GroupNames::new(&self.0.exchange, group)?, decide).await
     }
 
     fn is_durable(&self) -> bool {
         true
+    }
+
+    fn key_order(&self) -> KeyOrder {
+        KeyOrder::OneReplica
     }
 
     fn health(&self) -> Option<Check> {
@@ -67,28 +74,32 @@ impl Subscriber for RabbitMq {
 }
 
 impl RabbitMq {
-    async fn declare(&self, subscription: &Subscription) -> Result<(Channel, GroupNames), Error> {
-        let (link, exchange) = (&self.0.receiver, &self.0.exchange);
-        let names = GroupNames::new(exchange, &subscription.group)?;
-        let topics = subscription.topics.iter().map(|topic| short("topic", topic.clone()));
-        let topics = topics.collect::<Result<_, _>>()?;
+    async fn declare(&self, plan: &Plan) -> Result<Channel, Error> {
+        let link = &self.0.receiver;
         let channel = link.call(link.channel()).await?;
-        link.run(declare_group(&channel, exchange, &names, topics)).await?;
-        Ok((channel, names))
+        match link.run(plan.declare(&channel)).await {
+            Err(Error::Backend { message, .. }) if message.contains("x-single-active-consumer") => {
+                Err(Error::Config(format!(
+                    "the group `{}` cannot change between ordered and unordered; let its queue run \
+                     empty and delete it first ({message})",
+                    plan.names.group
+                )))
+            }
+            declared => declared.map(|()| channel),
+        }
     }
 }
 
-struct Origin {
-    broker: RabbitMq,
-    names: GroupNames,
-    settlements: mpsc::UnboundedSender<Settlement>,
-}
+/// `None` marks the end of one queue's subscription.
+type Arrival = Option<(ShortString, lapin::Result<lapin::message::Delivery>)>;
 
 struct Flow {
+    /// One settles; the others take messages on to their next waiting room.
+    tasks: JoinSet<()>,
     origin: Arc<Origin>,
     channel: Channel,
-    consumer: lapin::Consumer,
-    _settling: AbortOnDropHandle<()>,
+    arrivals: SelectAll<BoxStream<'static, Arrival>>,
+    tags: Vec<ShortString>,
 }
 
 #[async_trait]
@@ -97,79 +108,42 @@ impl Deliveries for Flow {
         let link = &self.origin.broker.0.receiver;
         let cancelled =
             || Error::backend(&link.server, "the subscription has ended; was the queue deleted?");
-        let delivery =
-            self.consumer.next().await.ok_or_else(cancelled)?.map_err(|error| link.error(error))?;
-        let topic = topic_of(&delivery);
-        let redeliveries = number_header(&delivery.properties, "x-delivery-count").unwrap_or(0);
-        let body = Arc::new(delivery.data);
-        let acker = Unsettled {
-            origin: self.origin.clone(),
-            tag: Some(delivery.delivery_tag),
-            body: body.clone(),
-            topic: topic.clone(),
-            properties: delivery.properties,
-        };
-        Ok(Delivery { body, topic, redeliveries, acker: Box::new(acker) })
+        loop {
+            let (queue, delivery) = self.arrivals.next().await.flatten().ok_or_else(cancelled)?;
+            let delivery = delivery.map_err(|error| link.error(error))?;
+            let (tag, is_way_back) =
+                (delivery.delivery_tag, queue == self.origin.plan.names.way_back);
+            let (received, message) = Received::read(delivery, queue, &self.origin.plan.sources);
+            let Annotations { attempts, wait, decision } = Annotations::of(&message);
+            let acker = Box::new(Unsettled::new(self.origin.clone(), tag, received));
+            if wait == 0 {
+                let decision = decision.filter(|_| is_way_back);
+                return Ok(Delivery { content: Content::Raw(message), attempts, decision, acker });
+            }
+            while self.tasks.try_join_next().is_some() {}
+            // If that fails, the message comes here again.
+            self.tasks.spawn(async move {
+                let _ = acker.send_to_wait(Duration::from_millis(wait), attempts).await;
+            });
+        }
     }
 
     async fn stop_intake(&mut self) -> Result<(), Error> {
-        let link = &self.origin.broker.0.receiver;
-        let cancel = self.channel.basic_cancel(self.consumer.tag(), Default::default());
-        link.run(cancel).await
+        // Cancelling would make another replica the active one, while this one still has messages.
+        for tag in self.tags.drain(..).filter(|_| !self.origin.plan.is_ordered) {
+            self.origin
+                .broker
+                .0
+                .receiver
+                .run(self.channel.basic_cancel(tag, Default::default()))
+                .await?;
+        }
+        Ok(())
     }
 
     async fn close(self: Box<Self>) -> Result<(), Error> {
         let link = &self.origin.broker.0.receiver;
         let close = self.channel.close(200, "stopping".into());
         link.run(close).await
-    }
-}
-
-struct Unsettled {
-    origin: Arc<Origin>,
-    tag: Option<u64>,
-    body: Arc<Vec<u8>>,
-    topic: String,
-    properties: BasicProperties,
-}
-
-impl Unsettled {
-    async fn settle(mut self: Box<Self>, requeue: bool) -> Result<(), Error> {
-        let (written, result) = oneshot::channel();
-        self.enqueue(requeue, Some(written));
-        let written = result.await.unwrap_or_else(|_| Err("its channel has closed".to_owned()));
-        written.map_err(|problem| Error::backend("settling a delivery", problem))
-    }
-
-    fn enqueue(&mut self, requeue: bool, written: Option<oneshot::Sender<Result<(), String>>>) {
-        if let Some(tag) = self.tag.take() {
-            // If the channel is gone, the broker has taken the delivery back already.
-            let _ = self.origin.settlements.send(Settlement { tag, requeue, written });
-        }
-    }
-}
-
-#[async_trait]
-impl Acker for Unsettled {
-    async fn ack(self: Box<Self>) -> Result<(), Error> {
-        self.settle(false).await
-    }
-
-    async fn requeue(self: Box<Self>) -> Result<(), Error> {
-        self.settle(true).await
-    }
-
-    // The broker's own rejection cannot carry a cause, so a confirmed copy goes first.
-    async fn reject(self: Box<Self>, cause: &Cause) -> Result<(), Error> {
-        let Origin { broker, names, settlements } = &*self.origin;
-        let message = dead_letter(names, &self.topic, &self.properties, &self.body, cause);
-        broker.bury(names, message, || settlements.is_closed()).await?;
-        self.settle(false).await
-    }
-}
-
-impl Drop for Unsettled {
-    fn drop(&mut self) {
-        self.enqueue(true, None);
     }
 }

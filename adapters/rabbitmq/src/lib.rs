@@ -7,9 +7,13 @@ mod acks;
 mod broker;
 mod consume;
 mod dead_letters;
+mod layout;
 mod link;
 mod publish;
+mod received;
 mod sender;
 mod topology;
+mod unsettled;
 
 pub use broker::{RabbitMq, RabbitMqBuilder};
+pub use layout::{Queue, Route};

@@ -1,10 +1,12 @@
 use std::{
+    path::Path,
     sync::{Arc, Mutex},
     time::Duration,
 };
 
 use lapin::{
-    Channel, Connection, ConnectionProperties, ErrorKind,
+    Channel, Connection, ConnectionProperties, DefaultConnectionBuilder, ErrorKind,
+    tcp::OwnedTLSConfig,
     uri::{AMQPScheme, AMQPUri},
 };
 use sendoff_outbox::{
@@ -21,6 +23,8 @@ const URL_FORM: &str = "the RabbitMQ URL must look like amqp://user:password@hos
 /// One connection, made when it is first needed and again after it fails.
 pub(crate) struct Link {
     uri: AMQPUri,
+    /// In PEM, trusted beside the system's.
+    authorities: Option<String>,
     purpose: &'static str,
     pub(crate) timeout: Duration,
     /// The server's name for errors, without credentials.
@@ -31,12 +35,23 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    pub(crate) fn new(url: &str, purpose: &'static str, timeout: Duration) -> Result<Self, Error> {
-        let mut uri: AMQPUri = url.parse().map_err(|_| Error::Config(URL_FORM.to_owned()))?;
-        ensure(
-            uri.scheme == AMQPScheme::AMQP,
-            "this version of sendoff cannot connect to amqps:// URLs",
-        )?;
+    pub(crate) fn new(
+        url: &str,
+        ca_file: Option<&Path>,
+        purpose: &'static str,
+        timeout: Duration,
+    ) -> Result<Self, Error> {
+        let mut uri: AMQPUri =
+            url.trim().parse().map_err(|_| Error::Config(URL_FORM.to_owned()))?;
+        let authorities = match uri.scheme {
+            AMQPScheme::AMQP => {
+                ensure(ca_file.is_none(), "a CA file needs an amqps:// URL").map(|()| None)?
+            }
+            #[cfg(feature = "tls")]
+            AMQPScheme::AMQPS => sendoff_outbox::tls::checked_ca(ca_file)?,
+            #[cfg(not(feature = "tls"))]
+            AMQPScheme::AMQPS => return Err(sendoff_outbox::internal::tls_is_off()),
+        };
         ensure(!uri.vhost.contains('@'), URL_FORM)?;
         // A URL that ends in a slash names the empty vhost, which nobody means.
         if uri.vhost.is_empty() {
@@ -49,6 +64,7 @@ impl Link {
         Ok(Self {
             server: format!("RabbitMQ at {}:{}", uri.authority.host, uri.authority.port),
             uri,
+            authorities,
             purpose,
             timeout,
             reachable: Probe::default(),
@@ -101,7 +117,11 @@ impl Link {
             return Ok(connection);
         }
         let properties = ConnectionProperties::default().with_connection_name(self.purpose.into());
-        let connection = Connection::connect_uri(self.uri.clone(), properties).await;
+        let tls = OwnedTLSConfig { identity: None, cert_chain: self.authorities.clone() };
+        let builder = DefaultConnectionBuilder::new().map_err(|error| self.error(error))?;
+        let builder =
+            builder.with_uri(self.uri.clone()).with_properties(properties).with_tls_config(tls);
+        let connection = builder.connect().await;
         let connection = Arc::new(connection.map_err(|error| match error.kind() {
             // ACCESS_REFUSED and NOT_ALLOWED.
             ErrorKind::ProtocolError(refusal) if matches!(refusal.get_id(), 403 | 530) => {

@@ -1,11 +1,18 @@
 use std::time::Duration;
 
 use async_trait::async_trait;
-use lapin::{BasicProperties, ErrorKind, types::ShortString};
+use lapin::{
+    BasicProperties, ErrorKind,
+    types::{FieldTable, ShortString},
+};
 use sendoff_outbox::{Check, Entry, Error, Measurement, PublishError, Publisher, internal::lock};
 use tokio::time::Instant;
 
-use crate::{RabbitMq, sender::Message};
+use crate::{
+    RabbitMq,
+    sender::{Message, Results},
+    topology::text,
+};
 
 /// How long a size that the broker refused is assumed to stay too large.
 const SIZE_MEMORY: Duration = Duration::from_secs(5);
@@ -13,17 +20,16 @@ const SIZE_MEMORY: Duration = Duration::from_secs(5);
 const ACCESS_REFUSED: u16 = 403;
 const PRECONDITION_FAILED: u16 = 406;
 
-type Results = Vec<Result<(), PublishError>>;
-
 #[async_trait]
 impl Publisher for RabbitMq {
     async fn publish(&self, entries: &[Entry]) -> Results {
-        let messages: Vec<_> = entries.iter().map(message).collect();
-        let results = if messages.iter().any(|message| self.known_too_large(message).is_some()) {
-            self.publish_around_large(messages).await
-        } else {
-            self.publish_batch(&messages).await
-        };
+        let (mut messages, mut refusals) = (Vec::with_capacity(entries.len()), Vec::new());
+        for entry in entries {
+            refusals.push(self.message(entry).map(|message| messages.push(message)).err());
+        }
+        let mut sent = self.publish_batch(&messages).await.into_iter();
+        let results =
+            refusals.into_iter().filter_map(|it| it.map(Err).or_else(|| sent.next())).collect();
         self.count_failures(&results);
         results
     }
@@ -38,8 +44,30 @@ impl Publisher for RabbitMq {
 }
 
 impl RabbitMq {
-    async fn publish_batch(&self, messages: &[Message<'_>]) -> Results {
-        match self.0.sender.send(&self.0.exchange, messages).await {
+    /// An entry's names are short enough for AMQP, so nothing is truncated.
+    fn message(&self, entry: &Entry) -> Result<Message, PublishError> {
+        let route = self.route(entry.topic());
+        let (exchange, routing_key) = route
+            .resolve(entry.topic())
+            .map_err(|error| PublishError::Refused(error.to_string()))?;
+        let encoded = route.format.as_ref().unwrap_or(&self.0.format).encode(entry)?;
+        let mut properties = BasicProperties::default()
+            .with_message_id(ShortString::truncated(entry.id()))
+            .with_type(ShortString::truncated(entry.event_type()))
+            .with_content_type(ShortString::truncated(encoded.content_type));
+        if !encoded.headers.is_empty() {
+            let mut headers = FieldTable::default();
+            for (name, value) in encoded.headers {
+                headers.insert(name.into(), text(&value));
+            }
+            properties = properties.with_headers(headers);
+        }
+        let message = Message { exchange, routing_key, properties, body: encoded.body.into() };
+        self.known_too_large(&message).map_or(Ok(message), Err)
+    }
+
+    async fn publish_batch(&self, messages: &[Message]) -> Results {
+        match self.0.sender.send(messages).await {
             Ok(results) => results,
             // One message has closed the channel and failed the others with it.
             Err(Error::Backend { .. }) => self.publish_singly(messages).await,
@@ -47,20 +75,8 @@ impl RabbitMq {
         }
     }
 
-    async fn publish_around_large(&self, messages: Vec<Message<'_>>) -> Results {
-        let refusals: Vec<_> =
-            messages.iter().map(|message| self.known_too_large(message)).collect();
-        let fitting = messages.into_iter().zip(&refusals).filter(|(_, refusal)| refusal.is_none());
-        let fitting: Vec<_> = fitting.map(|(message, _)| message).collect();
-        let mut results = self.publish_batch(&fitting).await.into_iter();
-        refusals
-            .into_iter()
-            .filter_map(|refusal| refusal.map(Err).or_else(|| results.next()))
-            .collect()
-    }
-
     /// Smallest first, so that the first one that is too large answers for the rest.
-    async fn publish_singly(&self, messages: &[Message<'_>]) -> Results {
+    async fn publish_singly(&self, messages: &[Message]) -> Results {
         let mut by_size: Vec<_> = messages.iter().enumerate().collect();
         by_size.sort_by_key(|(_, message)| message.body.len());
         let mut results = vec![Ok(()); messages.len()];
@@ -77,9 +93,8 @@ impl RabbitMq {
         results
     }
 
-    async fn publish_one(&self, message: &Message<'_>) -> Result<(), PublishError> {
-        let error = match self.0.sender.send(&self.0.exchange, std::slice::from_ref(message)).await
-        {
+    async fn publish_one(&self, message: &Message) -> Result<(), PublishError> {
+        let error = match self.0.sender.send(std::slice::from_ref(message)).await {
             Ok(results) => return results.into_iter().collect(),
             Err(error) => error,
         };
@@ -102,7 +117,7 @@ impl RabbitMq {
         })
     }
 
-    fn known_too_large(&self, message: &Message<'_>) -> Option<PublishError> {
+    fn known_too_large(&self, message: &Message) -> Option<PublishError> {
         let (size, refused_at) = (*lock(&self.0.refused_size))?;
         (message.body.len() >= size && refused_at.elapsed() < SIZE_MEMORY)
             .then(|| too_large(message))
@@ -122,19 +137,7 @@ impl RabbitMq {
     }
 }
 
-/// An entry's names are short enough for AMQP, so nothing is truncated.
-fn message(entry: &Entry) -> Message<'static> {
-    Message {
-        routing_key: ShortString::truncated(entry.topic()),
-        properties: BasicProperties::default()
-            .with_message_id(ShortString::truncated(entry.id()))
-            .with_type(ShortString::truncated(entry.event_type()))
-            .with_content_type("application/json".into()),
-        body: entry.to_envelope().into(),
-    }
-}
-
-fn too_large(message: &Message<'_>) -> PublishError {
+fn too_large(message: &Message) -> PublishError {
     PublishError::Invalid(format!(
         "the message is {} bytes, over the broker's limit; raise `max_message_size` and retry it",
         message.body.len()

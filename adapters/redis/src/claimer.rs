@@ -1,32 +1,22 @@
-use std::{fmt, sync::Arc, time::Duration};
+use std::{fmt, path::PathBuf, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use sendoff_consumer::{Claim, Claimer, Ticket};
+use sendoff_consumer::{Claim, Claimer, Ticket, internal::Steps};
 use sendoff_outbox::{
     Check, Error,
     internal::{Probe, check_duration, check_setting_name, url_from_env},
 };
-use tokio::sync::{mpsc, oneshot};
 
-use crate::{
-    batcher::{Action, Batcher, QUEUE, Step},
-    link::Link,
-};
-
-// The script's answers.
-const REFUSED: u32 = 0;
-const OK: u32 = 1;
-const DONE: u32 = 2;
-const ABANDONED: u32 = 3;
+use crate::{link::Link, runner::Runner};
 
 /// Keeps claims in Redis, one key for each group and entry. Cheap to clone.
 ///
 /// Concurrent calls share round trips. It reconnects by itself.
 #[derive(Clone)]
 pub struct RedisClaimer {
-    steps: mpsc::Sender<Step>,
+    steps: Steps,
     namespace: Arc<str>,
-    link: Arc<Link>,
+    server: Arc<str>,
     reachable: Arc<Probe>,
 }
 
@@ -35,6 +25,7 @@ pub struct RedisClaimer {
 pub struct RedisClaimerBuilder {
     url: String,
     namespace: String,
+    ca_file: Option<PathBuf>,
     timeout: Duration,
 }
 
@@ -49,31 +40,15 @@ impl RedisClaimer {
         Self::connect(&url_from_env("REDIS_URL")?).await
     }
 
-    /// Starts with a `redis://` URL.
+    /// Starts with a `redis://` or `rediss://` URL, of one server or of nodes of a cluster, with
+    /// commas between hosts. For Sentinel, it is `redis+sentinel://:password@host,other/master`.
     pub fn builder(url: &str) -> RedisClaimerBuilder {
         RedisClaimerBuilder {
             url: url.to_owned(),
             namespace: "sendoff".to_owned(),
+            ca_file: None,
             timeout: Duration::from_secs(3),
         }
-    }
-
-    async fn step(
-        &self,
-        name: &'static str,
-        ticket: &Ticket,
-        duration: Duration,
-        tolerated: u32,
-    ) -> Result<u32, Error> {
-        let (answer, answered) = oneshot::channel();
-        // Redis refuses an expiry of 0.
-        let millis = duration.as_millis().try_into().unwrap_or(u64::MAX).max(1);
-        let (key, owner) = ([&self.namespace, ":", &ticket.key].concat(), ticket.owner.clone());
-        let step = Step { action: Action { name, millis, tolerated }, key, owner, answer };
-        let ended =
-            || Error::backend(&self.link.server, "the runtime it was connected on has shut down");
-        self.steps.send(step).await.map_err(|_| ended())?;
-        answered.await.map_err(|_| ended())?.map_err(|error| self.link.error(error))
     }
 }
 
@@ -82,6 +57,12 @@ impl RedisClaimerBuilder {
     /// Default: `sendoff`.
     pub fn namespace(mut self, namespace: impl Into<String>) -> Self {
         self.namespace = namespace.into();
+        self
+    }
+
+    /// The authorities to trust for `rediss://`, in a PEM file. Default: the system's.
+    pub fn ca_file(mut self, file: impl Into<PathBuf>) -> Self {
+        self.ca_file = Some(file.into());
         self
     }
 
@@ -95,13 +76,11 @@ impl RedisClaimerBuilder {
     pub async fn connect(self) -> Result<RedisClaimer, Error> {
         check_setting_name("namespace", &self.namespace)?;
         check_duration("timeout", self.timeout, Duration::from_millis(10))?;
-        let link = Arc::new(Link::new(&self.url, self.timeout)?);
-        let connection = Some(link.connect_and_inspect().await?);
-        let (reachable, (steps, queue)) = (Arc::<Probe>::default(), mpsc::channel(QUEUE));
-        tokio::spawn(
-            Batcher { link: link.clone(), connection, reachable: reachable.clone() }.run(queue),
-        );
-        Ok(RedisClaimer { steps, namespace: self.namespace.into(), link, reachable })
+        let link = Link::new(&self.url, self.ca_file.as_deref(), self.timeout)?;
+        let connection = link.connect().await.map_err(|error| link.error(error))?;
+        let (server, reachable) = (link.server.as_str().into(), Arc::<Probe>::default());
+        let steps = Steps::start(Runner::new(link, connection, &self.namespace, reachable.clone()));
+        Ok(RedisClaimer { steps, namespace: self.namespace.into(), server, reachable })
     }
 }
 
@@ -113,24 +92,32 @@ impl Claimer for RedisClaimer {
         lease: Duration,
         tolerated: u32,
     ) -> Result<Claim, Error> {
-        Ok(match self.step("claim", ticket, lease, tolerated).await? {
-            REFUSED => Claim::Busy,
-            OK => Claim::Acquired,
-            DONE => Claim::Done,
-            answer => Claim::Abandoned(answer - ABANDONED),
-        })
+        self.steps.claim(ticket, lease, tolerated).await
     }
 
     async fn renew(&self, ticket: &Ticket, lease: Duration) -> Result<bool, Error> {
-        Ok(self.step("renew", ticket, lease, 0).await? == OK)
+        self.steps.as_holder("renew", ticket, Some(lease)).await
     }
 
     async fn commit(&self, ticket: &Ticket, remember: Duration) -> Result<bool, Error> {
-        Ok(self.step("commit", ticket, remember, 0).await? == OK)
+        self.steps.as_holder("commit", ticket, Some(remember)).await
     }
 
     async fn release(&self, ticket: &Ticket) -> Result<bool, Error> {
-        Ok(self.step("release", ticket, Duration::ZERO, 0).await? == OK)
+        self.steps.as_holder("release", ticket, None).await
+    }
+
+    async fn note(&self, key: &str) -> Result<Option<String>, Error> {
+        self.steps.note(key).await
+    }
+
+    async fn set_note(
+        &self,
+        key: &str,
+        note: Option<&str>,
+        keep: Option<Duration>,
+    ) -> Result<(), Error> {
+        self.steps.set_note(key, note, keep).await
     }
 
     fn is_durable(&self) -> bool {
@@ -145,7 +132,7 @@ impl Claimer for RedisClaimer {
 impl fmt::Debug for RedisClaimer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("RedisClaimer")
-            .field("server", &self.link.server)
+            .field("server", &self.server)
             .field("namespace", &self.namespace)
             .finish()
     }

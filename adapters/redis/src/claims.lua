@@ -1,6 +1,6 @@
--- Applies one step to each key. ARGV holds an owner for each key, and then four arguments for each
--- run of keys that get the same step: its name, the length of the run, a duration in milliseconds,
--- and the number of abandoned leases that a claim tolerates.
+-- Applies one step to each key. ARGV holds an owner or a note for each key, and then four arguments
+-- for each run of keys that get the same step: its name, the length of the run, a duration in
+-- milliseconds, and the number of abandoned leases that a claim tolerates.
 --
 -- A key holds "done", or a lease: its owner, followed by "#<n>" if n leases were abandoned before.
 -- A lease's key lives for KEPT longer than the lease, so that the next claim can count it.
@@ -47,14 +47,32 @@ local function as_holder(step, key, value, owner, expiry)
   return OK
 end
 
+local function set_note(key, note, millis)
+  if note == '' then
+    redis.call('DEL', key)
+  elseif millis == '0' then
+    redis.call('SET', key, note)
+  else
+    redis.call('SET', key, note, 'PX', millis)
+  end
+  return OK
+end
+
 local answers, first = {}, 1
 for run = #KEYS + 1, #ARGV, 4 do
   local step, last, tolerated = ARGV[run], first + ARGV[run + 1] - 1, tonumber(ARGV[run + 3])
   local expiry = string.format('%.0f', ARGV[run + 2] + (step == 'commit' and 0 or KEPT))
   local values = step ~= 'claim' and redis.call('MGET', unpack(KEYS, first, last))
   for i = first, last do
-    answers[i] = values and as_holder(step, KEYS[i], values[i - first + 1], ARGV[i], expiry)
-      or claim(KEYS[i], ARGV[i], expiry, tolerated)
+    if step == 'claim' then
+      answers[i] = claim(KEYS[i], ARGV[i], expiry, tolerated)
+    elseif step == 'note' then
+      answers[i] = values[i - first + 1] or REFUSED
+    elseif step == 'set_note' then
+      answers[i] = set_note(KEYS[i], ARGV[i], ARGV[run + 2])
+    else
+      answers[i] = as_holder(step, KEYS[i], values[i - first + 1], ARGV[i], expiry)
+    end
   end
   first = last + 1
 end

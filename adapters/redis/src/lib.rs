@@ -2,8 +2,9 @@
 //!
 //! Applications reach this crate as `sendoff::redis`.
 
-mod batcher;
+mod address;
 mod claimer;
 mod link;
+mod runner;
 
 pub use claimer::{RedisClaimer, RedisClaimerBuilder};

@@ -17,7 +17,8 @@ use tokio::{
 use tower::{Layer, Service, ServiceExt};
 
 use crate::{
-    Cause, Claim, Claimer, DeliveryOutcome, Reason, Ticket, receipt::Receipt, turn::step_aside,
+    Cause, Claim, Claimer, DeliveryOutcome, Reason, Ticket, claimer::claim_key, receipt::Receipt,
+    turn::step_aside,
 };
 
 const WHILE_BUSY: Backoff = Backoff::new(Duration::from_millis(20), Duration::from_secs(1));
@@ -49,20 +50,13 @@ pub(crate) struct ClaimSettings {
 }
 
 impl ClaimSettings {
+    pub(crate) fn new(remember: Duration) -> Self {
+        let (lease, patience) = (Duration::from_secs(30), Duration::from_secs(300));
+        Self { policy: ClaimPolicy::default(), lease, renews: true, remember, patience }
+    }
+
     pub(crate) fn renewal(&self) -> Option<Duration> {
         self.renews.then_some(self.lease / 3)
-    }
-}
-
-impl Default for ClaimSettings {
-    fn default() -> Self {
-        Self {
-            policy: ClaimPolicy::default(),
-            lease: Duration::from_secs(30),
-            renews: true,
-            remember: Duration::from_secs(24 * 3600),
-            patience: Duration::from_secs(300),
-        }
     }
 }
 
@@ -152,13 +146,13 @@ impl Claims {
     /// A receipt, none when failing open, or the verdict on a delivery that is not to run.
     async fn acquire(self: Arc<Self>, entry: &Entry) -> Result<Option<Receipt>, DeliveryOutcome> {
         let ticket = Ticket {
-            key: [&self.group, "#", entry.id()].concat(),
+            key: claim_key(&self.group, entry),
             owner: format!("{:x}.{:x}", self.process, self.tickets.fetch_add(1, Ordering::Relaxed)),
         };
         let requeue = |reason, error: &str| {
             DeliveryOutcome::requeue(entry.clone(), Cause::new(reason, error, 0))
         };
-        let stopping = || requeue(Reason::Shutdown, "the consumer is stopping");
+        let stopping = || DeliveryOutcome::requeue(entry.clone(), Cause::stopping(0));
         let began = Instant::now();
         let (mut waits, mut crashes, mut alone) = (0, 0, None);
         loop {

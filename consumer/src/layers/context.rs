@@ -6,12 +6,10 @@ use std::{
 use futures_util::future::BoxFuture;
 use sendoff_outbox::{
     Entry,
-    internal::{Operation, messaging_span},
+    internal::{Operation, messaging_span, take_ready},
 };
 use tower::{Layer, Service};
 use tracing::Instrument;
-
-use super::take_ready;
 
 /// Restores an entry's principal and request ids around the service, in a span of its trace.
 #[derive(Clone, Debug)]

@@ -46,14 +46,12 @@ where
     type Future = BoxFuture<'static, Result<S::Response, BoxError>>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
-        catch_unwind(AssertUnwindSafe(|| self.inner.poll_ready(cx)))
-            .map_err(panicked)?
-            .map_err(Into::into)
+        caught(|| self.inner.poll_ready(cx))?.map_err(Into::into)
     }
 
     fn call(&mut self, entry: Entry) -> Self::Future {
         let timeout = self.timeout;
-        let call = catch_unwind(AssertUnwindSafe(|| self.inner.call(entry))).map_err(panicked);
+        let call = caught(|| self.inner.call(entry));
         Box::pin(async move { guard(timeout, call?).await })
     }
 }
@@ -67,6 +65,10 @@ pub(crate) async fn guard<T, E: Into<BoxError>>(
         Ok(result) => result.map_err(panicked)?.map_err(Into::into),
         Err(_) => Err(format!("the handler did not finish in {timeout:?}").into()),
     }
+}
+
+pub(crate) fn caught<T>(call: impl FnOnce() -> T) -> Result<T, BoxError> {
+    catch_unwind(AssertUnwindSafe(call)).map_err(panicked)
 }
 
 fn panicked(panic: Box<dyn Any + Send>) -> BoxError {

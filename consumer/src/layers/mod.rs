@@ -9,13 +9,8 @@ mod shared;
 
 pub use claim::{ClaimLayer, Claiming};
 pub use context::{ContextLayer, InContext};
-pub(crate) use guard::guard;
 pub use guard::{GuardLayer, Guarded};
+pub(crate) use guard::{caught, guard};
 pub use retry::{RetryLayer, Retrying};
+pub(crate) use retry::{RuleBook, Rules, Waits};
 pub(crate) use shared::Shared;
-
-/// Takes the service that was polled ready, and leaves a clone in its place.
-fn take_ready<S: Clone>(service: &mut S) -> S {
-    let clone = service.clone();
-    std::mem::replace(service, clone)
-}

@@ -1,6 +1,9 @@
 use std::{
     convert::Infallible,
+    fmt,
+    sync::Arc,
     task::{Context, Poll},
+    time::Duration,
 };
 
 use futures_util::future::BoxFuture;
@@ -8,19 +11,63 @@ use sendoff_outbox::{Backoff, BoxError, Entry, internal::describe};
 use tokio::time::sleep;
 use tower::{Layer, Service, ServiceExt};
 
-use crate::{Cause, DeliveryOutcome, PermanentError, Reason, turn::step_aside};
+use crate::{
+    Cause, DeliveryOutcome, Reason, RetryPolicy, breaker::Circuit, marks::Mark, policy::Next,
+    turn::step_aside,
+};
 
 /// Calls a handler until it succeeds, fails for good or runs out of retries, and gives the verdict.
-#[derive(Clone, Copy, Debug)]
-pub struct RetryLayer {
-    retries: u32,
-    backoff: Backoff,
+/// It counts on from the entry's [attempt](Entry::attempt).
+#[derive(Clone)]
+pub struct RetryLayer(Arc<dyn RuleBook>);
+
+/// Finds the rules of an entry's handler.
+pub(crate) trait RuleBook: Send + Sync + 'static {
+    fn rules_for(&self, entry: &Entry) -> &Rules;
+}
+
+#[derive(Debug)]
+pub(crate) struct Rules {
+    pub(crate) policy: RetryPolicy,
+    pub(crate) circuit: Option<Circuit>,
+    pub(crate) waits: Waits,
+}
+
+/// Where long waits are spent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Waits {
+    InProcess,
+    InBroker,
+    /// No wait takes any time, for tests.
+    Skipped,
+}
+
+impl RuleBook for Rules {
+    fn rules_for(&self, _: &Entry) -> &Rules {
+        self
+    }
 }
 
 impl RetryLayer {
     /// Three retries mean up to four calls.
     pub fn new(retries: u32, backoff: Backoff) -> Self {
-        Self { retries, backoff }
+        Self::with_policy(RetryPolicy::new().retries(retries).backoff(backoff).redeliveries([]))
+    }
+
+    /// If the policy has redeliveries, a verdict may be [`Delay`](crate::Disposition::Delay).
+    pub fn with_policy(policy: RetryPolicy) -> Self {
+        let waits = if policy.redelivers() { Waits::InBroker } else { Waits::InProcess };
+        Self::by(Arc::new(Rules { policy, circuit: None, waits }))
+    }
+
+    pub(crate) fn by(rules: Arc<dyn RuleBook>) -> Self {
+        Self(rules)
+    }
+}
+
+impl fmt::Debug for RetryLayer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RetryLayer").finish_non_exhaustive()
     }
 }
 
@@ -28,7 +75,7 @@ impl<S> Layer<S> for RetryLayer {
     type Service = Retrying<S>;
 
     fn layer(&self, inner: S) -> Retrying<S> {
-        Retrying { inner, policy: *self }
+        Retrying { inner, layer: self.clone() }
     }
 }
 
@@ -36,7 +83,7 @@ impl<S> Layer<S> for RetryLayer {
 #[derive(Clone, Debug)]
 pub struct Retrying<S> {
     inner: S,
-    policy: RetryLayer,
+    layer: RetryLayer,
 }
 
 impl<S> Service<Entry> for Retrying<S>
@@ -51,35 +98,79 @@ where
         Poll::Ready(Ok(()))
     }
 
-    fn call(&mut self, entry: Entry) -> Self::Future {
-        let (inner, RetryLayer { retries, backoff }) = (self.inner.clone(), self.policy);
+    fn call(&mut self, mut entry: Entry) -> Self::Future {
+        let (inner, RetryLayer(book)) = (self.inner.clone(), self.layer.clone());
         Box::pin(async move {
-            let mut attempts = 0_u32;
+            let (rules, first_attempt) = (book.rules_for(&entry), entry.attempt());
             loop {
-                attempts = attempts.saturating_add(1);
+                if let Some(circuit) = &rules.circuit
+                    && circuit.admit().await.is_none()
+                {
+                    break;
+                }
                 let attempt = inner.clone().oneshot(entry.clone());
                 let Err(error) = attempt.await.map_err(Into::<BoxError>::into) else {
+                    rules.circuit.iter().for_each(Circuit::succeeded);
                     return Ok(DeliveryOutcome::ack(entry));
                 };
-                let text = describe(&*error);
-                let is_permanent = PermanentError::is_in(&*error);
-                if is_permanent || attempts > retries {
-                    tracing::Span::current().record("otel.status_code", "error");
-                    let reason =
-                        if is_permanent { Reason::HandlerReject } else { Reason::RetryExhausted };
-                    return Ok(DeliveryOutcome::reject(entry, Cause::new(reason, &text, attempts)));
-                }
-                tracing::warn!(
-                    id = entry.id(),
-                    attempts,
-                    error = text,
-                    "the handler will be tried again"
-                );
-                if step_aside(sleep(backoff.delay(attempts))).await.is_none() {
-                    let cause = Cause::new(Reason::Shutdown, &text, attempts);
-                    return Ok(DeliveryOutcome::requeue(entry, cause));
+                let wait = match rules.judge(&entry, error) {
+                    Ok(wait) => wait,
+                    Err(verdict) => return Ok(*verdict),
+                };
+                let next_attempt = entry.attempt().saturating_add(1);
+                entry = entry.on_attempt(next_attempt);
+                if step_aside(sleep(wait)).await.is_none() {
+                    break;
                 }
             }
+            let cause = Cause::stopping(entry.attempt() - 1);
+            // A plain requeue would forget the attempts that were made here.
+            Ok(if entry.attempt() > first_attempt {
+                DeliveryOutcome::delay(entry, Duration::ZERO, cause)
+            } else {
+                DeliveryOutcome::requeue(entry, cause)
+            })
         })
+    }
+}
+
+impl Rules {
+    /// The wait before the next attempt in this process, or else the verdict.
+    fn judge(&self, entry: &Entry, error: BoxError) -> Result<Duration, Box<DeliveryOutcome>> {
+        let (attempt, mark, text) = (entry.attempt(), Mark::of(&*error), describe(&*error));
+        if let Some(circuit) = &self.circuit
+            && mark.is_none()
+            && circuit.failed(entry.id(), &text)
+        {
+            let cause = Cause::new(Reason::BreakerOpen, &text, attempt - 1);
+            return Err(DeliveryOutcome::delay(entry.clone(), circuit.rest(), cause).into());
+        }
+        let next = match mark {
+            Some(Mark::Permanent) => Next::GiveUp,
+            Some(Mark::RetryAfter(delay)) => self.policy.after(attempt, Some(delay)),
+            _ => self.policy.after(attempt, None),
+        };
+        let reason = match (mark, next) {
+            (Some(Mark::Permanent), _) => Reason::HandlerReject,
+            (Some(Mark::Unhandled), _) => Reason::Unhandled,
+            (_, Next::GiveUp) => Reason::RetryExhausted,
+            _ => Reason::Failed,
+        };
+        let cause = Cause::new(reason, &text, attempt);
+        match (next, self.waits) {
+            (Next::GiveUp, _) => {
+                tracing::Span::current().record("otel.status_code", "error");
+                Err(DeliveryOutcome::reject(entry.clone(), cause).into())
+            }
+            (_, Waits::Skipped) => Ok(Duration::ZERO),
+            (Next::Redeliver(wait), Waits::InBroker) => {
+                Err(DeliveryOutcome::delay(entry.clone(), wait, cause).into())
+            }
+            (Next::Retry(wait) | Next::Redeliver(wait), _) => {
+                let id = entry.id();
+                tracing::warn!(id, attempt, error = text, "the handler will be tried again");
+                Ok(wait)
+            }
+        }
     }
 }

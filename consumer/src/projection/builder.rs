@@ -1,7 +1,7 @@
 use std::{sync::Arc, time::Duration};
 
 use sendoff_outbox::{
-    Backoff, DurabilityMode, Error, Metrics, ReadLimit, Selection,
+    Backoff, DurabilityMode, Error, Metrics, Position, ReadLimit, Selection,
     internal::{Follower, FollowerSettings, check_duration, ensure},
 };
 use tokio::sync::watch;
@@ -170,12 +170,18 @@ impl<D: Driver> CoordinatorBuilder<D> {
             tenant: None,
             not_inlined_by: (mode == Mode::Inline).then(|| (name.clone(), projection.version)),
         };
+        let source = Arc::new((store.clone(), selection.clone()));
         let follower = FollowerSettings {
             name: format!("projection#{name}"),
             lease_ttl: self.lease,
             poll_interval: Duration::from_millis(200),
             read_limit: settings.read_limit(),
-            only: Some((store.clone(), selection.clone())),
+            only: Some(Arc::new(move |after, limit| {
+                let source = source.clone();
+                Box::pin(
+                    async move { source.0.replay(after, Position::MAX, &source.1, limit).await },
+                )
+            })),
             // Those are the relay's instruments.
             metrics: Metrics::new(|_, _| {}),
         };

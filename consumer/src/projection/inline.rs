@@ -12,6 +12,18 @@ pub struct InlineProjection<D: Driver>(pub(super) Arc<Parts<D>>);
 
 #[async_trait]
 impl<D: Driver> Inline for InlineProjection<D> {
+    fn admit(&self, entries: &[Entry]) -> Result<(), Error> {
+        let projection = &self.0.projection;
+        let comes_later =
+            |entry: &Entry| entry.deliver_at().is_some() && projection.routes.handles(entry);
+        if entries.iter().any(comes_later) {
+            return Err(
+                projection.error("runs inline, so its events cannot be scheduled; run it async")
+            );
+        }
+        Ok(())
+    }
+
     async fn apply(&self, tx: &mut AnyTransaction<'_>, entries: &[Entry]) -> Result<(), Error> {
         let Parts { projection, store, settings, .. } = &*self.0;
         let entries: Vec<_> =

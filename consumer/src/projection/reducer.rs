@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     Message, Permanent, PermanentError,
-    router::{by_version, unhandled},
+    handlers::{by_version, unhandled},
 };
 
 /// With the tenant, it must fit an index entry.

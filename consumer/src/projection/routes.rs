@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     Catalog,
-    router::{by_version, unhandled},
+    handlers::{by_version, unhandled},
 };
 
 /// Stands for the version of a handler that takes entries as they are.

@@ -16,7 +16,7 @@ pub trait Driver: Send + Sync + 'static {
 pub trait ExclusiveDriver: Driver {}
 
 /// The transaction that a handler writes in. It derefs to the driver's connection, and has no
-/// `commit`: the handler's rows commit with the checkpoint, or with the emit.
+/// `commit`: the handler's rows commit with the checkpoint, the inbox row or the emit.
 pub struct Tx<'a, D: Driver>(Borrow<'a, D::Connection>);
 
 enum Borrow<'a, C> {
@@ -73,7 +73,7 @@ impl<D: ExclusiveDriver> DerefMut for Tx<'_, D> {
     }
 }
 
-/// The application's pool, on which a projection's transactions run.
+/// The application's pool, on which handlers' transactions run.
 #[async_trait]
 pub trait Database<D: Driver>: Send + Sync + 'static {
     /// Begins a READ COMMITTED transaction.
@@ -88,4 +88,10 @@ pub trait Session<D: Driver>: Send {
 
     /// Commits it.
     async fn commit(self: Box<Self>) -> Result<(), Error>;
+
+    /// Runs a last statement, in the store's own language, and commits if that succeeds, in as few
+    /// round trips as it can.
+    async fn commit_after(self: Box<Self>, _statement: &str) -> Result<(), Error> {
+        Err(Error::Config("this database runs no statements".to_owned()))
+    }
 }

@@ -1,10 +1,14 @@
 //! What an entry takes from its surroundings, and gives back around its handler.
 
+#[cfg(feature = "http")]
+mod http;
 mod ids;
 mod observability;
 mod principal;
 mod span;
 
+#[cfg(feature = "http")]
+pub use http::{PrincipalLayer, WithPrincipal};
 pub use observability::Observability;
 pub use principal::Principal;
 pub use span::{Operation, messaging_span};

@@ -50,15 +50,20 @@ impl Observability {
 
     /// The ids of the enclosing scope, with the trace of the current span if it has one.
     pub fn current() -> Self {
-        let scoped = CURRENT.try_with(Self::clone).unwrap_or_default();
-        current_traceparent()
-            .and_then(|trace| scoped.clone().in_trace(trace).ok())
-            .unwrap_or(scoped)
+        CURRENT.try_with(Self::clone).unwrap_or_default().in_trace(current_traceparent())
     }
 
-    fn in_trace(self, trace: TraceParent) -> Result<Self, EntryError> {
-        self.with(TRACE_ID, format!("{:032x}", trace.trace_id))?
-            .with(TRACEPARENT, trace.to_string())
+    /// Joins the trace of a `traceparent` from outside, unless it is malformed.
+    pub(crate) fn continuing(self, traceparent: Option<&str>) -> Self {
+        self.in_trace(traceparent.and_then(TraceParent::parse))
+    }
+
+    fn in_trace(self, trace: Option<TraceParent>) -> Self {
+        let joined = trace.and_then(|trace| {
+            let ids = self.clone().with(TRACE_ID, format!("{:032x}", trace.trace_id));
+            ids.and_then(|ids| ids.with(TRACEPARENT, trace.to_string())).ok()
+        });
+        joined.unwrap_or(self)
     }
 
     /// Runs `future` with these ids. The scope does not cross `tokio::spawn`.

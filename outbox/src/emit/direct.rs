@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use crate::{
     AnyTransaction, Check, Condition, Emitter, Entry, Error, Measurement, Metrics, PublishError,
-    Publisher, sync::lock,
+    Publisher, settings::ensure, sync::lock,
 };
 
 /// The drop rate covers the current period and the one before, so any number of probes may read it.
@@ -77,6 +77,7 @@ impl DirectEmitter {
 
     /// Publishes one entry, for callers that have no transaction.
     pub async fn publish(&self, entry: &Entry) -> Result<(), Error> {
+        ensure(entry.deliver_at().is_none(), "a direct emitter cannot keep a scheduled entry")?;
         let result = self.publisher.publish(std::slice::from_ref(entry)).await.pop();
         let unanswered = || Err(PublishError::Unavailable("the publisher gave no result".into()));
         let result = result.unwrap_or_else(unanswered);

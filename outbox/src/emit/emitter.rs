@@ -10,6 +10,11 @@ pub trait Emitter: Send + Sync + 'static {
     /// Emits the entries in order.
     async fn emit(&self, tx: &mut AnyTransaction<'_>, entries: &[Entry]) -> Result<(), Error>;
 
+    /// Removes the scheduled entry with this id, and returns whether it was still waiting.
+    async fn cancel(&self, _tx: &mut AnyTransaction<'_>, _id: &str) -> Result<bool, Error> {
+        Ok(false)
+    }
+
     /// Whether entries stand or fall with the transaction and survive a restart.
     fn is_durable(&self) -> bool;
 
@@ -25,6 +30,9 @@ pub trait Emitter: Send + Sync + 'static {
 /// Work that an [`Outbox`](crate::Outbox) does in the caller's transaction, after each write.
 #[async_trait]
 pub trait Inline: Send + Sync + 'static {
+    /// Refuses entries that it could not apply, before they are written.
+    fn admit(&self, entries: &[Entry]) -> Result<(), Error>;
+
     /// Applies the entries that were just written.
     async fn apply(&self, tx: &mut AnyTransaction<'_>, entries: &[Entry]) -> Result<(), Error>;
 }
@@ -44,6 +52,10 @@ impl WriterEmitter {
 impl Emitter for WriterEmitter {
     async fn emit(&self, tx: &mut AnyTransaction<'_>, entries: &[Entry]) -> Result<(), Error> {
         self.0.write_batch(tx, entries).await
+    }
+
+    async fn cancel(&self, tx: &mut AnyTransaction<'_>, id: &str) -> Result<bool, Error> {
+        self.0.cancel(tx, id).await
     }
 
     fn is_durable(&self) -> bool {

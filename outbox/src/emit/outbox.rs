@@ -104,6 +104,16 @@ impl Outbox {
         self.write(AnyTransaction::new(tx), entries).instrument(span).await
     }
 
+    /// Takes back a scheduled entry, if `tx` commits. Returns `false` if it is too late, or there is
+    /// no such entry.
+    pub async fn cancel<S: Any + Sync>(
+        &self,
+        tx: &mut impl Transaction<S>,
+        token: &Token,
+    ) -> Result<bool, Error> {
+        self.emitter.cancel(&mut AnyTransaction::new(tx), token.id()).await
+    }
+
     /// Commits `tx` and wakes the relay at once. Your driver's own commit is just as safe.
     pub async fn commit<S>(&self, tx: impl Commit<S>) -> Result<(), Error> {
         tx.commit().await?;
@@ -143,6 +153,7 @@ impl Outbox {
         if size > limit {
             return Err(EntryError::TooLarge { field: "batch", size, limit, unit: "bytes" }.into());
         }
+        self.inline.iter().try_for_each(|inline| inline.admit(entries))?;
         if !entries.is_empty() {
             self.emitter.emit(&mut tx, entries).await?;
             for inline in &*self.inline {

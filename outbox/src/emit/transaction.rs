@@ -10,7 +10,7 @@ use crate::{Entry, Error};
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a transaction",
     label = "an entry must commit together with your data",
-    note = "begin a transaction and pass `&mut tx`; for sqlx, turn on sendoff's `sqlx` feature"
+    note = "begin a transaction and pass `&mut tx`; sqlx, sea-orm and diesel-async each need sendoff's feature of that name"
 )]
 pub trait Transaction<Store>: Send {
     /// Adds all the entries, in order, or none.
@@ -19,6 +19,13 @@ pub trait Transaction<Store>: Send {
         store: &Store,
         entries: &[Entry],
     ) -> impl Future<Output = Result<(), Error>> + Send;
+
+    /// Removes the scheduled entry with this id, and returns whether it was still waiting.
+    fn cancel(
+        &mut self,
+        store: &Store,
+        id: &str,
+    ) -> impl Future<Output = Result<bool, Error>> + Send;
 
     /// The driver's connection, for inline projections to write on.
     fn connection(&mut self) -> Option<AnyConnection<'_>> {
@@ -58,25 +65,44 @@ impl<'a> AnyTransaction<'a> {
         self.0.append(store, entries)?.await
     }
 
+    /// See [`Transaction::cancel`].
+    pub async fn cancel(
+        &mut self,
+        store: &(dyn Any + Sync + Send),
+        id: &str,
+    ) -> Result<bool, Error> {
+        self.0.cancel(store, id)?.await
+    }
+
     /// See [`Transaction::connection`].
     pub fn connection(&mut self) -> Option<AnyConnection<'_>> {
         self.0.connection()
     }
 }
 
-type Appending<'a> = Result<BoxFuture<'a, Result<(), Error>>, Error>;
+type Call<'a, T> = Result<BoxFuture<'a, Result<T, Error>>, Error>;
 
 trait Erased: Send {
-    fn append<'a>(&'a mut self, store: &'a dyn Any, entries: &'a [Entry]) -> Appending<'a>;
+    fn append<'a>(&'a mut self, store: &'a dyn Any, entries: &'a [Entry]) -> Call<'a, ()>;
+    fn cancel<'a>(&'a mut self, store: &'a dyn Any, id: &'a str) -> Call<'a, bool>;
     fn connection(&mut self) -> Option<AnyConnection<'_>>;
 }
 
 struct Typed<'a, T, S>(&'a mut T, PhantomData<fn(&S)>);
 
+impl<T, S: Any> Typed<'_, T, S> {
+    fn own(store: &dyn Any) -> Result<&S, Error> {
+        store.downcast_ref().ok_or_else(|| Error::ForeignTransaction(std::any::type_name::<T>()))
+    }
+}
+
 impl<T: Transaction<S>, S: Any + Sync> Erased for Typed<'_, T, S> {
-    fn append<'a>(&'a mut self, store: &'a dyn Any, entries: &'a [Entry]) -> Appending<'a> {
-        let foreign = || Error::ForeignTransaction(std::any::type_name::<T>());
-        Ok(Box::pin(self.0.append(store.downcast_ref().ok_or_else(foreign)?, entries)))
+    fn append<'a>(&'a mut self, store: &'a dyn Any, entries: &'a [Entry]) -> Call<'a, ()> {
+        Ok(Box::pin(self.0.append(Self::own(store)?, entries)))
+    }
+
+    fn cancel<'a>(&'a mut self, store: &'a dyn Any, id: &'a str) -> Call<'a, bool> {
+        Ok(Box::pin(self.0.cancel(Self::own(store)?, id)))
     }
 
     fn connection(&mut self) -> Option<AnyConnection<'_>> {

@@ -8,6 +8,11 @@ pub trait Writer: Send + Sync + 'static {
     /// Stores one entry, which stands or falls with `tx`.
     async fn write(&self, tx: &mut AnyTransaction<'_>, entry: &Entry) -> Result<(), Error>;
 
+    /// Removes the scheduled entry with this id, and returns whether it was still waiting.
+    async fn cancel(&self, _tx: &mut AnyTransaction<'_>, _id: &str) -> Result<bool, Error> {
+        Ok(false)
+    }
+
     /// Whether a committed entry survives a restart.
     fn is_durable(&self) -> bool;
 

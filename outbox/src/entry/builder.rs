@@ -20,9 +20,11 @@ pub struct EntryBuilder {
     key: Option<String>,
     aggregate_type: Option<String>,
     payload: Result<Vec<u8>, EntryError>,
+    content_type: Option<String>,
     metadata: BTreeMap<String, String>,
     occurred_at: Option<SystemTime>,
     created_at: Option<SystemTime>,
+    deliver_at: Option<SystemTime>,
     failure_policy: Option<FailurePolicy>,
 }
 
@@ -46,6 +48,16 @@ impl Entry {
         let payload = rules::check_json(&payload).map(|()| payload);
         EntryBuilder { payload, ..EntryBuilder::new(event_type.into()) }
     }
+
+    /// Starts an entry whose payload is not JSON, such as `application/x-protobuf`.
+    pub fn binary(
+        event_type: impl Into<String>,
+        content_type: impl Into<String>,
+        payload: impl Into<Vec<u8>>,
+    ) -> EntryBuilder {
+        let (payload, content_type) = (Ok(payload.into()), Some(content_type.into()));
+        EntryBuilder { payload, content_type, ..EntryBuilder::new(event_type.into()) }
+    }
 }
 
 impl EntryBuilder {
@@ -58,9 +70,11 @@ impl EntryBuilder {
             key: None,
             aggregate_type: None,
             payload: Ok(Vec::new()),
+            content_type: None,
             metadata: BTreeMap::new(),
             occurred_at: None,
             created_at: None,
+            deliver_at: None,
             failure_policy: None,
         }
     }
@@ -113,6 +127,13 @@ impl EntryBuilder {
         self
     }
 
+    /// Keeps the entry out of the journal until then, by the database's clock. Later entries of its
+    /// key pass it, and [`Outbox::cancel`](crate::Outbox::cancel) can still take it back.
+    pub fn deliver_at(mut self, time: SystemTime) -> Self {
+        self.deliver_at = Some(time);
+        self
+    }
+
     /// Overrides the policy of a [`DirectEmitter`](crate::DirectEmitter) for this entry.
     pub fn failure_policy(mut self, policy: FailurePolicy) -> Self {
         self.failure_policy = Some(policy);
@@ -122,7 +143,8 @@ impl EntryBuilder {
     /// Captures the ambient context and validates.
     pub fn build(self) -> Result<Entry, EntryError> {
         let now = SystemTime::now();
-        let entry = Entry::with_json_payload(StoredEntry {
+        self.deliver_at.map_or(Ok(()), |time| rules::check_time("deliver-at time", time))?;
+        let entry = Entry::with_parsed_payload(StoredEntry {
             // Time-ordered ids keep inserts at the right edge of the id index.
             id: self.id.unwrap_or_else(|| format!("evt-{}", Uuid::now_v7().simple())),
             event_type: self.event_type,
@@ -131,13 +153,15 @@ impl EntryBuilder {
             key: self.key,
             aggregate_type: self.aggregate_type,
             payload: self.payload?,
+            content_type: self.content_type,
             metadata: self.metadata,
             principal: Principal::current(),
             observability: Observability::current(),
             occurred_at: whole_microseconds(self.occurred_at.unwrap_or(now)),
             created_at: whole_microseconds(self.created_at.unwrap_or(now)),
+            is_ingested: false,
         })?;
-        Ok(Entry { failure_policy: self.failure_policy, ..entry })
+        Ok(Entry { failure_policy: self.failure_policy, deliver_at: self.deliver_at, ..entry })
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, io::Write, time::SystemTime};
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -11,7 +12,7 @@ use crate::json;
 
 const COMPACT_START: &str = r#"{"schemaVersion":"v1","id":""#;
 
-const MEMBERS: [&str; 13] = [
+const MEMBERS: [&str; 14] = [
     "schemaVersion",
     "id",
     "aggregateId",
@@ -20,6 +21,7 @@ const MEMBERS: [&str; 13] = [
     "eventVersion",
     "topic",
     "payload",
+    "payloadContentType",
     "metadata",
     "observability",
     "principal",
@@ -30,13 +32,27 @@ const MEMBERS: [&str; 13] = [
 impl Entry {
     /// The entry as a v1 envelope, with the payload's bytes unchanged.
     pub fn to_envelope(&self) -> Vec<u8> {
-        let mut out = Vec::with_capacity(self.size() + 384);
-        self.write_envelope(&mut out).expect("a valid entry serialises, and a Vec takes any bytes");
+        match self.content_type() {
+            None => self.envelope_around(self.payload()),
+            Some(_) => self.envelope_around(
+                format!("\"{}\"", BASE64_STANDARD.encode(self.payload())).as_bytes(),
+            ),
+        }
+    }
+
+    pub(crate) fn envelope_without_payload(&self) -> String {
+        String::from_utf8(self.envelope_around(b"null")).expect("JSON is UTF-8")
+    }
+
+    fn envelope_around(&self, payload: &[u8]) -> Vec<u8> {
+        let mut out = Vec::with_capacity(payload.len() + 384);
+        self.write_envelope(&mut out, payload)
+            .expect("a valid entry serialises, and a Vec takes any bytes");
         out
     }
 
     // Written by hand because serde would parse the payload again and trim its whitespace.
-    fn write_envelope(&self, out: &mut Vec<u8>) -> Result<(), crate::BoxError> {
+    fn write_envelope(&self, out: &mut Vec<u8>, payload: &[u8]) -> Result<(), crate::BoxError> {
         fn member(out: &mut Vec<u8>, start: &str, value: impl Serialize) -> serde_json::Result<()> {
             out.extend_from_slice(start.as_bytes());
             serde_json::to_writer(out, &value)
@@ -55,7 +71,10 @@ impl Entry {
         }
         member(out, r#","topic":"#, self.topic())?;
         out.extend_from_slice(br#","payload":"#);
-        out.extend_from_slice(self.payload());
+        out.extend_from_slice(payload);
+        if let Some(content_type) = self.content_type() {
+            member(out, r#","payloadContentType":"#, content_type)?;
+        }
         if !self.metadata().is_empty() {
             member(out, r#","metadata":"#, self.metadata())?;
         }
@@ -69,6 +88,15 @@ impl Entry {
     /// Decodes a v1 envelope. One that names no topic gets `topic`, the one that it arrived on,
     /// or its event type if that is empty.
     pub fn from_envelope(topic: &str, envelope: &[u8]) -> Result<Self, EntryError> {
+        Self::from_parts(topic, envelope, None)
+    }
+
+    /// Like [`from_envelope`](Self::from_envelope), for a payload that may have travelled `apart`.
+    pub(crate) fn from_parts(
+        topic: &str,
+        envelope: &[u8],
+        apart: Option<&[u8]>,
+    ) -> Result<Self, EntryError> {
         rules::check_length("envelope", envelope.len(), limits::ENVELOPE)?;
         let envelope =
             str::from_utf8(envelope).map_err(|error| EntryError::Envelope(error.to_string()))?;
@@ -81,6 +109,7 @@ impl Entry {
             version,
             own_topic,
             payload,
+            content_type,
             metadata,
             observability,
             principal,
@@ -93,33 +122,45 @@ impl Entry {
         }
         let occurred_at = occurred_at.time()?.ok_or_else(|| occurred_at.missing())?;
         let metadata: BTreeMap<String, Option<String>> = metadata.read()?.unwrap_or_default();
-        let payload = payload.json.ok_or_else(|| payload.missing())?;
-        Self::with_json_payload(StoredEntry {
+        let content_type = content_type.text()?;
+        let payload = match (apart, payload.json, &content_type) {
+            (Some(bytes), _, None) => rules::check_json(bytes).map(|()| bytes.to_vec())?,
+            (Some(bytes), _, Some(_)) => bytes.to_vec(),
+            (None, None, _) => return Err(payload.missing()),
+            (None, Some(_), Some(_)) => BASE64_STANDARD
+                .decode(payload.text()?.unwrap_or_default())
+                .map_err(|_| payload.error("is not base64"))?,
+            // In a compact envelope, whitespace around the payload can only be the payload's own.
+            (None, Some(json), None) if envelope.starts_with(COMPACT_START) => {
+                span_in(envelope, json.get()).into()
+            }
+            (None, Some(json), None) => json.get().into(),
+        };
+        Self::with_parsed_payload(StoredEntry {
             id: id.text()?.ok_or_else(|| id.missing())?,
             event_type: event_type.text()?.ok_or_else(|| event_type.missing())?,
             version: version.read()?.unwrap_or(1),
             topic: own_topic.text()?.or_else(|| (!topic.is_empty()).then(|| topic.to_owned())),
             key: key.text()?,
             aggregate_type: aggregate_type.text()?,
-            payload: payload_as_written(envelope, payload.get()).into(),
+            payload,
+            content_type,
             metadata: metadata.into_iter().map(|(k, v)| (k, v.unwrap_or_default())).collect(),
             principal: principal.read()?.unwrap_or_default(),
             observability: observability.read()?.unwrap_or_default(),
             occurred_at,
             created_at: created_at.time()?.unwrap_or(occurred_at),
+            is_ingested: false,
         })
     }
 }
 
-/// In a compact envelope, whitespace around the payload can only be the payload's own.
-fn payload_as_written<'a>(envelope: &'a str, payload: &'a str) -> &'a str {
-    if !envelope.starts_with(COMPACT_START) {
-        return payload;
-    }
-    let start = payload.as_ptr().addr() - envelope.as_ptr().addr();
-    let before = envelope[..start].trim_ascii_end();
-    let after = envelope[start + payload.len()..].trim_ascii_start();
-    &envelope[before.len()..envelope.len() - after.len()]
+/// A value that lies in `document`, with the whitespace around it.
+pub(crate) fn span_in<'a>(document: &'a str, value: &'a str) -> &'a str {
+    let start = value.as_ptr().addr() - document.as_ptr().addr();
+    let before = document[..start].trim_ascii_end();
+    let after = document[start + value.len()..].trim_ascii_start();
+    &document[before.len()..document.len() - after.len()]
 }
 
 struct Member<'a> {

@@ -41,6 +41,15 @@ pub enum EntryError {
     #[error("the message is not a v1 envelope: {0}")]
     Envelope(String),
 
+    /// The message is not in another format that it should be in.
+    #[error("the message is not {format}: {problem}")]
+    Message {
+        /// The format.
+        format: &'static str,
+        /// What is wrong.
+        problem: String,
+    },
+
     /// The envelope's `schemaVersion` is missing or not `v1`.
     #[error("the message's `schemaVersion` must be \"v1\"")]
     SchemaVersion,

@@ -12,7 +12,7 @@ pub const METADATA_KEYS: usize = 64;
 pub const METADATA_VALUE: usize = 4096;
 /// All metadata keys and values together.
 pub const METADATA: usize = 1 << 16;
-/// An envelope. It leaves room for the largest entry with every character escaped.
+/// An envelope or CloudEvent. It leaves room for the largest entry with every character escaped.
 pub const ENVELOPE: usize = 2 << 20;
 /// The payloads and metadata of one batch.
 pub const BATCH: usize = 256 << 20;

@@ -9,19 +9,29 @@ use std::{collections::BTreeMap, fmt, sync::Arc, time::SystemTime};
 use serde::de::DeserializeOwned;
 
 pub use builder::EntryBuilder;
+pub(crate) use envelope::span_in;
 pub use error::EntryError;
-pub(crate) use rules::{check_name, check_safe_id, check_text};
+pub(crate) use rules::{check_length, check_name, check_safe_id, check_text};
 
 use crate::{FailurePolicy, Observability, Principal, context, json};
 
 /// One event on its way from a transaction to its handlers. Cheap to clone, and always valid.
 ///
-/// There are three ways to get one, and each validates: [`Entry::builder`] or [`Entry::raw`],
-/// [`Entry::from_envelope`], and a storage adapter's [`StoredEntry`].
-#[derive(Clone, PartialEq, Eq)]
+/// There are three ways to get one, and each validates: a builder such as [`Entry::builder`], a
+/// broker's message, and a storage adapter's [`StoredEntry`].
+#[derive(Clone, Eq)]
 pub struct Entry {
     fields: Arc<StoredEntry>,
     failure_policy: Option<FailurePolicy>,
+    deliver_at: Option<SystemTime>,
+    attempt: u32,
+}
+
+/// How an entry travels is no part of what it is.
+impl PartialEq for Entry {
+    fn eq(&self, other: &Self) -> bool {
+        self.fields == other.fields
+    }
 }
 
 /// An entry's fields, as a storage adapter reads them back for `Entry::try_from`.
@@ -36,28 +46,32 @@ pub struct StoredEntry {
     pub key: Option<String>,
     pub aggregate_type: Option<String>,
     pub payload: Vec<u8>,
+    pub content_type: Option<String>,
     pub metadata: BTreeMap<String, String>,
     pub principal: Principal,
     pub observability: Observability,
     pub occurred_at: SystemTime,
     pub created_at: SystemTime,
+    pub is_ingested: bool,
 }
 
 impl TryFrom<StoredEntry> for Entry {
     type Error = EntryError;
 
     fn try_from(fields: StoredEntry) -> Result<Self, EntryError> {
-        rules::check_json(&fields.payload)?;
-        Self::with_json_payload(fields)
+        if fields.content_type.is_none() {
+            rules::check_json(&fields.payload)?;
+        }
+        Self::with_parsed_payload(fields)
     }
 }
 
 impl Entry {
     /// Validates all but the payload's syntax, which the caller has already parsed.
-    fn with_json_payload(mut fields: StoredEntry) -> Result<Self, EntryError> {
+    fn with_parsed_payload(mut fields: StoredEntry) -> Result<Self, EntryError> {
         fields.topic.take_if(|topic| *topic == fields.event_type);
         rules::check_fields(&fields)?;
-        Ok(Self { fields: Arc::new(fields), failure_policy: None })
+        Ok(Self { fields: Arc::new(fields), failure_policy: None, deliver_at: None, attempt: 1 })
     }
 
     /// The entry's identity, by which consumers deduplicate.
@@ -90,12 +104,17 @@ impl Entry {
         self.fields.aggregate_type.as_deref()
     }
 
-    /// The payload's JSON, byte for byte as it was emitted.
+    /// The payload, byte for byte as it was emitted.
     pub fn payload(&self) -> &[u8] {
         &self.fields.payload
     }
 
-    /// Reads the payload as a `T`. An error never quotes the payload.
+    /// The payload's media type, unless it is JSON.
+    pub fn content_type(&self) -> Option<&str> {
+        self.fields.content_type.as_deref()
+    }
+
+    /// Reads a JSON payload as a `T`. An error never quotes the payload.
     pub fn decode<T: DeserializeOwned>(&self) -> Result<T, EntryError> {
         serde_json::from_slice(self.payload()).map_err(|error| EntryError::Decode {
             target: std::any::type_name::<T>(),
@@ -106,7 +125,8 @@ impl Entry {
     /// The same entry with a later version's payload, as an upcaster makes it.
     #[doc(hidden)]
     pub fn upcast(&self, version: u32, payload: Vec<u8>) -> Result<Self, EntryError> {
-        Self::try_from(StoredEntry { version, payload, ..(*self.fields).clone() })
+        let lifted = Self::try_from(StoredEntry { version, payload, ..(*self.fields).clone() })?;
+        Ok(lifted.on_attempt(self.attempt))
     }
 
     /// The application's own labels.
@@ -132,6 +152,27 @@ impl Entry {
     /// When the entry was built.
     pub fn created_at(&self) -> SystemTime {
         self.fields.created_at
+    }
+
+    /// Whether it came into the local journal from another service, so that no relay sends it on.
+    pub fn is_ingested(&self) -> bool {
+        self.fields.is_ingested
+    }
+
+    /// When a scheduled entry is due. Only an entry that has not been stored yet has it.
+    pub fn deliver_at(&self) -> Option<SystemTime> {
+        self.deliver_at
+    }
+
+    /// Which call of its handler this is, from 1, counted across replicas and restarts.
+    pub fn attempt(&self) -> u32 {
+        self.attempt
+    }
+
+    /// The same entry, for that call of its handler.
+    #[must_use]
+    pub fn on_attempt(self, attempt: u32) -> Self {
+        Self { attempt: attempt.max(1), ..self }
     }
 
     /// Overrides the policy of a [`DirectEmitter`](crate::DirectEmitter). It is never stored or sent.

@@ -28,7 +28,11 @@ pub(super) fn check_fields(fields: &StoredEntry) -> Result<(), EntryError> {
     let storable = (1..=i32::MAX as u32).contains(&fields.version);
     require(storable, "version", "must be from 1 to 2147483647")?;
     check_length("payload", fields.payload.len(), limits::PAYLOAD)?;
-    let is_null = fields.payload.trim_ascii() == b"null";
+    if let Some(content_type) = &fields.content_type {
+        check_length("content type", content_type.len(), limits::NAME)?;
+        check_text("content type", content_type)?;
+    }
+    let is_null = fields.content_type.is_none() && fields.payload.trim_ascii() == b"null";
     require(!is_null, "payload", "must not be `null`; for an event without data, send `{}`")?;
     check_metadata(&fields.metadata)?;
     check_time("occurred-at time", fields.occurred_at)?;
@@ -88,7 +92,7 @@ pub(super) fn metadata_bytes(metadata: &BTreeMap<String, String>) -> usize {
     metadata.iter().map(|(key, value)| key.len() + value.len()).sum()
 }
 
-fn check_time(field: &'static str, time: SystemTime) -> Result<(), EntryError> {
+pub(super) fn check_time(field: &'static str, time: SystemTime) -> Result<(), EntryError> {
     let in_range = match time.duration_since(UNIX_EPOCH) {
         Ok(after) => after < END_OF_TIME,
         Err(before) => before.duration() < ZERO_TIME_AGE,
@@ -96,7 +100,7 @@ fn check_time(field: &'static str, time: SystemTime) -> Result<(), EntryError> {
     require(in_range, field, "must be after 0001-01-01 and before 9999-01-01")
 }
 
-pub(super) fn check_length(
+pub(crate) fn check_length(
     field: &'static str,
     size: usize,
     limit: usize,

@@ -7,15 +7,20 @@ use std::{
     time::Duration,
 };
 
+use futures_util::future::BoxFuture;
 use tokio::{sync::mpsc, time::sleep};
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
-use super::{Batch, Journal, Lease, Polled, Position, ReadLimit, ReplaySource, Selection, reader};
+use super::{Batch, Journal, Lease, Polled, Position, ReadLimit, reader};
 use crate::{Backoff, Error, Metrics, error::within, health::Probe};
 
 const AFTER_ERROR: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(2));
 const RELEASE_DEADLINE: Duration = Duration::from_secs(2);
+
+/// Like [`Journal::read`], for some of the entries.
+pub type Read =
+    dyn Fn(Position, ReadLimit) -> BoxFuture<'static, Result<Batch, Error>> + Send + Sync;
 
 /// How a follower reads and leases.
 #[derive(Clone)]
@@ -28,8 +33,8 @@ pub struct FollowerSettings {
     pub poll_interval: Duration,
     /// The size of one read.
     pub read_limit: ReadLimit,
-    /// Which entries to read, and from where, if not all of them.
-    pub only: Option<(Arc<dyn ReplaySource>, Selection)>,
+    /// How to read, if not all entries.
+    pub only: Option<Arc<Read>>,
     /// Where measurements go.
     pub metrics: Metrics,
 }
@@ -51,9 +56,7 @@ impl Shared {
     pub(super) async fn read(&self, after: Position) -> Result<Batch, Error> {
         let limit = self.settings.read_limit;
         match &self.settings.only {
-            Some((source, selection)) => {
-                source.replay(after, Position::MAX, selection, limit).await
-            }
+            Some(read) => read(after, limit).await,
             None => self.journal.read(after, limit).await,
         }
     }

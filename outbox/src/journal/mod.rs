@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-pub use follower::{Follower, FollowerSettings, Tenure};
+pub use follower::{Follower, FollowerSettings, Read, Tenure};
 pub use reader::Polled;
 pub use replay::{ReplaySource, Selection};
 pub use wakeups::Wakeups;
@@ -43,6 +43,7 @@ pub trait Journal: Send + Sync + 'static {
     async fn release(&self, lease: &Lease) -> Result<(), Error>;
 
     /// Gives positions to entries that have committed since the last cut, in the order of writing.
+    /// Scheduled entries that are due enter the journal through it too.
     async fn cut(&self) -> Result<Head, Error>;
 
     /// Cuts until everything that has committed so far has a position, and returns the last.

@@ -3,6 +3,7 @@
 //! One rule keeps a key in order: its entries in memory are either all fresh from the journal or
 //! all held, and once one of them is held, later ones join the held table behind it.
 
+mod holding;
 mod lane;
 mod strands;
 mod topics;
@@ -11,7 +12,6 @@ use std::{
     collections::{HashMap, HashSet},
     mem,
     sync::Arc,
-    time::Duration,
 };
 
 use sendoff_outbox::{
@@ -19,15 +19,17 @@ use sendoff_outbox::{
 };
 use tokio::time::Instant;
 
+pub use holding::Answer;
 pub(crate) use strands::Strand;
 pub(crate) use topics::TopicRead;
 
 use self::{
+    holding::Setback,
     lane::Lane,
     strands::{Origin, Slot, Strands},
     topics::Topics,
 };
-use crate::{Failure, Held, Hold, Outcome, Progress, Resumed, builder::Policy, tally::Tally};
+use crate::{Held, Outcome, Progress, Resumed, builder::Policy, tally::Tally};
 
 const MIN_SPAN: usize = 8192;
 const FRESH_BYTES: usize = 32 << 20;
@@ -76,11 +78,15 @@ impl Window {
     }
 
     pub(crate) fn has_room(&self) -> bool {
-        let span = MIN_SPAN.max(4 * self.policy.batch_size);
+        let span = self.widest_span();
         self.lane.span() < span
             && self.unsaved.holds.len() + self.unsaved.outcomes.len() < span
             && self.strands.loads.fresh.bytes < FRESH_BYTES
             && !self.holds_too_many_keys()
+    }
+
+    fn widest_span(&self) -> usize {
+        MIN_SPAN.max(4 * self.policy.batch_size)
     }
 
     pub(crate) fn holds_too_many_keys(&self) -> bool {
@@ -132,15 +138,18 @@ impl Window {
     }
 
     pub(crate) fn admit_held(&mut self, entries: Vec<Held>) {
-        for Held { record, attempts } in entries {
+        for Held { record, attempts, is_in_line } in entries {
             if self.checked_out.insert(record.position) {
-                self.strands.push(Slot { record, origin: Origin::Held { attempts } });
+                self.strands.push(Slot { record, origin: Origin::Held { attempts, is_in_line } });
             }
         }
     }
 
     fn enqueue(&mut self, record: Record, origin: Origin) {
-        if self.policy.journal_only.contains(record.topic()) {
+        let is_ingested = record.entry.as_ref().is_ok_and(Entry::is_ingested);
+        if self.policy.skips_ingested && is_ingested
+            || self.policy.journal_only.contains(record.topic())
+        {
             self.topics.confirmed(record.topic());
             self.unsaved.outcomes.push((record.position, Outcome::JournalOnly));
         } else if record.key().is_some_and(|key| self.held_keys.contains(key)) {
@@ -165,13 +174,14 @@ impl Window {
                 Origin::Held { .. } => self.topics.pass(slot.record.topic()),
                 Origin::Journal | Origin::Topic => Ok(()),
             };
+            let attempt = slot.origin.attempts().saturating_add(1);
             match (slot.record.entry.clone(), gate) {
                 (Err(row), _) => self.fail(&strand, &row.error, Setback::Fatal),
                 (_, Err((wait, reason))) => self.fail(&strand, &reason, Setback::Postponed(wait)),
                 (Ok(entry), Ok(())) => {
                     bytes += entry.size();
                     strands.push(strand);
-                    entries.push(entry);
+                    entries.push(entry.on_attempt(attempt));
                 }
             }
         }
@@ -237,67 +247,6 @@ impl Window {
         }
     }
 
-    /// Holds the strand that is being published, with its first entry set back.
-    fn fail(&mut self, strand: &Strand, error: &str, setback: Setback) {
-        let behind = self.strands.take_waiting(strand);
-        let Some(slot) = self.strands.finish(strand) else { return };
-        let spent = match slot.origin {
-            Origin::Held { attempts } => attempts,
-            Origin::Journal | Origin::Topic => 0,
-        };
-        let (attempts, retry_in) = match setback {
-            Setback::Postponed(wait) => (spent, Some(wait)),
-            Setback::Attempt if spent + 1 < self.policy.max_attempts => {
-                (spent + 1, Some(self.policy.backoff.delay(spent + 1)))
-            }
-            Setback::Attempt | Setback::Fatal => (spent + 1, None),
-        };
-        let (id, position, error) = (slot.record.id(), slot.record.position, printable(error));
-        if retry_in.is_none() {
-            tracing::error!(id = printable(id), attempts, error, "the entry is dead");
-            self.tally.count(RelayOutcome::Dead);
-        } else if attempts > spent {
-            tracing::warn!(id, attempts, error, "the entry will be tried again");
-            self.tally.count(RelayOutcome::Retried);
-        }
-        std::iter::once(slot).chain(behind).for_each(|slot| self.leave_to_store(&slot));
-        self.checked_out.insert(position);
-        self.unsaved.failures.push(Failure { position, attempts, retry_in, error });
-    }
-
-    /// Moves keys that take up much of the window to the held table, so that others can be read.
-    pub(crate) fn hold_crowding_keys(&mut self) {
-        let crowd = (self.strands.loads.fresh.entries / 64).max(8);
-        for strand in self.strands.longer_than(crowd) {
-            if let Some(busy) = self.strands.hold_busy(&strand) {
-                self.leave_to_store(&busy);
-                self.checked_out.insert(busy.record.position);
-            }
-            self.strands.take_waiting(&strand).iter().for_each(|slot| self.leave_to_store(slot));
-        }
-    }
-
-    fn leave_to_store(&mut self, slot: &Slot) {
-        if matches!(slot.origin, Origin::Held { .. }) {
-            self.checked_out.remove(&slot.record.position);
-        } else {
-            self.hold(&slot.record);
-            self.settle(slot);
-        }
-    }
-
-    fn hold(&mut self, record: &Record) {
-        let key = record.key().map(str::to_owned);
-        if let Some(key) = record.key().filter(|key| !self.held_keys.contains(*key)) {
-            self.held_keys.insert(key.into());
-        }
-        self.unsaved.holds.push(Hold {
-            position: record.position,
-            id: record.id().to_owned(),
-            key,
-        });
-    }
-
     fn settle(&mut self, slot: &Slot) {
         if let Some(lane) = self.lane_of(slot.origin, &slot.record) {
             lane.settle(slot.record.position);
@@ -354,13 +303,4 @@ impl Window {
         }
         self.topics.summary()
     }
-}
-
-#[derive(Clone, Copy)]
-enum Setback {
-    /// Its topic waits, which costs no attempt.
-    Postponed(Duration),
-    Attempt,
-    /// No attempt can succeed.
-    Fatal,
 }

@@ -16,8 +16,10 @@ pub(crate) enum Strand {
 }
 
 impl Strand {
-    fn of(record: &Record) -> Self {
-        record.key().map_or(Self::Keyless(record.position), |key| Self::Key(key.into()))
+    fn of(Slot { record, origin }: &Slot) -> Self {
+        let key =
+            record.key().filter(|_| !matches!(origin, Origin::Held { is_in_line: false, .. }));
+        key.map_or(Self::Keyless(record.position), |key| Self::Key(key.into()))
     }
 }
 
@@ -29,7 +31,16 @@ pub(super) enum Origin {
     /// Its waiting topic's position has not passed it.
     Topic,
     /// It has a row in the held table, or gets one with the next save.
-    Held { attempts: u32 },
+    Held { attempts: u32, is_in_line: bool },
+}
+
+impl Origin {
+    pub(super) fn attempts(self) -> u32 {
+        match self {
+            Self::Held { attempts, .. } => attempts,
+            Self::Journal | Self::Topic => 0,
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -88,7 +99,7 @@ pub(super) struct Strands {
 impl Strands {
     pub(super) fn push(&mut self, slot: Slot) {
         self.loads.add(&slot);
-        let queue = self.queues.entry(Strand::of(&slot.record)).or_insert_with_key(|strand| {
+        let queue = self.queues.entry(Strand::of(&slot)).or_insert_with_key(|strand| {
             self.ready.push_back(strand.clone());
             Queue::default()
         });
@@ -144,7 +155,7 @@ impl Strands {
         let slot = self.queues.get_mut(strand).filter(|queue| queue.busy)?.slots.front_mut()?;
         let before = Slot { record: slot.record.clone(), origin: slot.origin };
         self.loads.remove(slot);
-        slot.origin = Origin::Held { attempts: 0 };
+        slot.origin = Origin::Held { attempts: 0, is_in_line: true };
         self.loads.add(slot);
         Some(before)
     }

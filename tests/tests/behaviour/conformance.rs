@@ -82,6 +82,23 @@ async fn rabbitmq_is_a_broker() {
     conformance::broker(&World::new().await.broker().await).await;
 }
 
+#[tokio::test]
+async fn nats_is_a_broker() {
+    conformance::broker(&World::new().await.nats().await).await;
+}
+
+#[tokio::test]
+async fn postgres_is_a_subscriber() {
+    let world = World::new().await;
+    conformance::subscriber(&world.store, &async |entries| world.commit_entries(entries).await)
+        .await;
+}
+
+#[tokio::test]
+async fn the_inbox_is_a_claimer() {
+    conformance::claimer(&World::new().await.inbox().await).await;
+}
+
 #[tokio::test(start_paused = true)]
 async fn memory_is_all_of_them() {
     conformance::journal(&InMemory).await;

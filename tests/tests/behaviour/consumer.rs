@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use sendoff::{Backoff, BoxError, Entry, Error, Event, Message, adapter::Publisher};
+use sendoff::{Backoff, BoxError, Entry, Error, Message, adapter::Publisher};
 use sendoff_tests::{
     Handled, Running, Step, World, assert_all_arrived_in_key_order, step, steps, until,
 };
@@ -107,41 +107,6 @@ async fn a_payload_of_the_wrong_shape_is_dead_at_once_and_not_quoted() {
         "{}",
         letter.error
     );
-}
-
-#[tokio::test]
-async fn a_newer_version_waits_for_a_newer_replica_and_an_unknown_type_ends_as_a_dead_letter() {
-    #[derive(serde::Serialize, serde::Deserialize)]
-    struct StepV2(Step);
-    impl Event for StepV2 {
-        const TYPE: &'static str = "step";
-        const VERSION: u32 = 2;
-    }
-
-    let (world, old, new) = (World::new().await, Handled::default(), Handled::default());
-    let requeues = Arc::new(AtomicUsize::new(0));
-    let count = requeues.clone();
-    let patient = Backoff::new(Duration::from_millis(50), Duration::from_secs(30));
-    let old_replica = world.consumer("group").await.backoff(patient).on(old.handler());
-    let old_replica =
-        Running::consumer(old_replica.on_settled(move |_| _ = count.fetch_add(1, Relaxed))).await;
-    send(&world, &[Entry::builder(&StepV2(step("k", 2))).build().unwrap()]).await;
-    until("it has outlasted the retries", async || requeues.load(Relaxed) > 4).await;
-
-    let noted = new.clone();
-    let new_replica = world.consumer("group").await.on(move |msg: Message<StepV2>| {
-        noted.note(msg.event.0);
-        async { Ok::<_, Error>(()) }
-    });
-    let new_replica = Running::consumer(new_replica).await;
-    new.reach(1).await;
-    old_replica.stop().await;
-    assert!(old.steps().is_empty());
-
-    send(&world, &[Entry::raw("unheard.of", "{}").topic("step").build().unwrap()]).await;
-    let letters = new_replica.dead_letters(1).await;
-    assert_eq!((letters.len(), &*letters[0].reason), (1, "unhandled"));
-    assert!(letters[0].error.contains("`unheard.of`"));
 }
 
 #[tokio::test]
@@ -248,8 +213,8 @@ async fn a_wrong_setup_is_refused_at_start_up() {
         (handling("group").await.concurrency(0), "`concurrency` must be"),
         (handling("group").await.lease(Duration::MAX), "`lease` must be"),
         (
-            handling("group").await.on_topic("orders.*", async |_| Ok::<_, Error>(())),
-            "the topic may hold only",
+            handling("group").await.on_topic("orders.#", async |_| Ok::<_, Error>(())),
+            "a last `>` for one or more",
         ),
     ] {
         let error = builder.build().await.unwrap_err().to_string();

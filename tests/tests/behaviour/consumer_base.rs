@@ -61,6 +61,17 @@ impl Claimer for Flaky {
     async fn release(&self, ticket: &Ticket) -> Result<bool, Error> {
         self.reach()?.release(ticket).await
     }
+    async fn note(&self, key: &str) -> Result<Option<String>, Error> {
+        self.reach()?.note(key).await
+    }
+    async fn set_note(
+        &self,
+        key: &str,
+        note: Option<&str>,
+        keep: Option<Duration>,
+    ) -> Result<(), Error> {
+        self.reach()?.set_note(key, note, keep).await
+    }
     fn is_durable(&self) -> bool {
         false
     }

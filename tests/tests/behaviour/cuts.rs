@@ -25,7 +25,7 @@ async fn read_on(store: &Postgres, position: &mut Position) -> Vec<String> {
 fn bulk(prefix: &str, count: usize) -> String {
     format!(
         "SELECT append_all(array_agg('{prefix}-' || n), array_agg('t'::text), array_agg('t'::text), NULL, NULL, NULL, NULL, NULL,
-                           array_agg(now()), array_agg(now()), array_agg(1), array_agg('{{}}'::bytea))
+                           array_agg(now()), array_agg(now()), array_agg(1), array_agg('{{}}'::bytea), NULL)
          FROM generate_series(1, {count}) n"
     )
 }

@@ -56,9 +56,9 @@ async fn a_foreign_message_is_dead_lettered_once_with_its_bytes() {
     handled.reach(1).await;
 
     let mut letters = consumer.dead_letters(5).await;
-    letters.sort_by_key(|letter| letter.body.clone());
+    letters.sort_by_key(|letter| letter.message.body.clone());
     bodies.sort();
-    assert_eq!(Vec::from_iter(letters.iter().map(|letter| &letter.body[..])), bodies);
+    assert_eq!(Vec::from_iter(letters.iter().map(|letter| &letter.message.body[..])), bodies);
     assert!(
         letters
             .iter()
@@ -87,7 +87,7 @@ async fn deleted_queues_and_exchanges_are_declared_again() {
 
     channel.queue_delete(world.queue("group.dlq").into(), Default::default()).await.unwrap();
     world.publish_raw(&world.name, "step", b"junk", Default::default()).await;
-    assert_eq!(consumer.dead_letters(1).await[0].body, b"junk");
+    assert_eq!(consumer.dead_letters(1).await[0].message.body, "junk");
 }
 
 #[tokio::test]

@@ -2,6 +2,7 @@
 
 mod broker_limits;
 mod processes;
+mod redis_layouts;
 mod servers;
 
 use tokio::sync::{Mutex, MutexGuard};
@@ -11,7 +12,7 @@ use tokio::sync::{Mutex, MutexGuard};
 async fn servers_to_oneself() -> MutexGuard<'static, ()> {
     static TURN: Mutex<()> = Mutex::const_new(());
     let turn = TURN.lock().await;
-    for server in ["postgres", "redis", "rabbitmq"] {
+    for server in ["postgres", "redis", "rabbitmq", "nats"] {
         sendoff_tests::dev(&["start", server]).await;
     }
     turn

@@ -1,4 +1,4 @@
-use sendoff::{Entry, adapter::Subscriber};
+use sendoff::Entry;
 use sendoff_tests::{
     Handled, Process, Running, World, assert_all_arrived_in_key_order, eventually, step, steps,
     until,
@@ -108,12 +108,14 @@ async fn what_a_killed_consumer_had_begun_is_handled_by_another_and_nothing_else
 async fn a_message_that_kills_its_process_is_dead_lettered_without_its_neighbours() {
     let _turn = servers_to_oneself().await;
     let world = world_with_work(&[vec![step("aborts", 0)], steps(8, 1)].concat()).await;
-    let (broker, mut consumer) = (world.broker().await, worker("consumer", &world));
+    let looking = world.consumer("workers").await.on(Handled::default().handler());
+    let (looking, mut consumer) =
+        (looking.build().await.unwrap().handle(), worker("consumer", &world));
     let all_settled = async || {
         if consumer.ended().is_some() {
             consumer = worker("consumer", &world);
         }
-        let letters = broker.dead_letters("workers", 10).await.unwrap();
+        let letters = looking.dead_letters(10).await.unwrap();
         let effects = world.value::<i64>("SELECT count(DISTINCT key) FROM effects").await;
         (!letters.is_empty() && effects == 8).then_some(letters)
     };

@@ -5,8 +5,8 @@ use sendoff::{
     rabbitmq::RabbitMq, redis::RedisClaimer,
 };
 use sendoff_tests::{
-    Handled, Proxy, Recorder, Running, World, assert_all_arrived_in_key_order, dev, servers, step,
-    steps, until,
+    Handled, Proxy, Recorder, Running, Transport, World, assert_all_arrived_in_key_order, dev,
+    servers, step, steps, until,
 };
 
 use crate::servers_to_oneself;
@@ -178,4 +178,21 @@ async fn connections_that_go_silent_are_replaced() {
         proxies.iter().for_each(Proxy::go_silent);
     }
     assert_all_arrived_in_key_order(&steps(1, 2), &handled.steps());
+}
+
+#[tokio::test]
+async fn a_crash_of_nats_in_mid_flow_is_survived() {
+    let (_turn, world, written) = (servers_to_oneself().await, World::new().await, steps(20, 150));
+    let handled = Handled::default();
+    let consumer = world.group(Transport::Nats, "group").await.retries(0).on(handled.handler());
+    let consumer = Running::consumer(consumer).await;
+    let relay = Running::relay(world.relay(&world.nats().await).max_attempts(1)).await;
+    world.commit(&written[..2000]).await;
+    handled.reach(200).await;
+    dev(&["crash", "nats"]).await;
+
+    world.commit(&written[2000..]).await;
+    until("it notices", async || relay.handle.health().to_string().contains("nats_ready")).await;
+    dev(&["start", "nats"]).await;
+    Pipeline { world, relay, consumer, handled }.assert_each_handled_once(3000).await;
 }

@@ -35,33 +35,72 @@ SELECT CASE WHEN pg_current_xact_id() IS NOT NULL THEN
 CREATE FUNCTION @schema@.append(
     _id text, _event_type text, _topic text, _key text, _aggregate_type text, _metadata json,
     _principal json, _observability json, _occurred_at timestamptz, _created_at timestamptz,
-    _version integer, _payload bytea
+    _version integer, _payload bytea, _content_type text, _deliver_at timestamptz, _ingested boolean
 ) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
+    IF _deliver_at > clock_timestamp() THEN
+        PERFORM @schema@.refuse_known_id(_id);
+        INSERT INTO @schema@.scheduled (
+            deliver_at, id, event_type, topic, key, aggregate_type, metadata, principal, observability,
+            occurred_at, created_at, version, payload, content_type)
+        VALUES (
+            _deliver_at, _id, _event_type, _topic, _key, _aggregate_type, _metadata,
+            _principal, _observability, _occurred_at, _created_at, _version, _payload, _content_type);
+        RETURN;
+    END IF;
     INSERT INTO @schema@.entries (
         seq, id, event_type, topic, key, aggregate_type, metadata, principal, observability,
-        occurred_at, created_at, version, payload)
+        occurred_at, created_at, version, payload, content_type, ingested)
     VALUES (
         (TABLE @schema@.draw), _id, _event_type, _topic, _key, _aggregate_type, _metadata,
-        _principal, _observability, _occurred_at, _created_at, _version, _payload);
+        _principal, _observability, _occurred_at, _created_at, _version, _payload, _content_type, _ingested);
 END $$;
 
--- The same for a batch, with one array per column.
+-- The same for a driver that binds only text and bytes: a JSON array of the entries' fields, and their
+-- payloads end to end. Ingesting passes over an entry that the journal holds already.
+CREATE FUNCTION @schema@.append_encoded(fields text, payloads bytea, ingests boolean) RETURNS void
+LANGUAGE plpgsql @by_index@ AS $$
+DECLARE
+    e        record;
+    start    integer := 1;
+    _payload bytea;
+    done     text;
+BEGIN
+    FOR e IN SELECT * FROM json_to_recordset(fields::json) AS (
+        id text, event_type text, topic text, key text, aggregate_type text, metadata text,
+        principal text, observability text, occurred_at timestamptz, created_at timestamptz,
+        version integer, bytes integer, content_type text, deliver_at timestamptz)
+    LOOP
+        _payload := substr(payloads, start, e.bytes);
+        start := start + e.bytes;
+        IF ingests THEN
+            -- Another entry under the same id is an error, as it is in any write.
+            CONTINUE WHEN EXISTS (SELECT FROM @schema@.entries
+                                  WHERE id = e.id AND event_type = e.event_type AND payload = _payload);
+        END IF;
+        done := @schema@.append(
+            e.id, e.event_type, e.topic, e.key, e.aggregate_type, e.metadata::json, e.principal::json,
+            e.observability::json, e.occurred_at, e.created_at, e.version, _payload, e.content_type,
+            e.deliver_at, ingests);
+    END LOOP;
+END $$;
+
+-- A batch that is due now, with one array per column.
 CREATE FUNCTION @schema@.append_all(
     text[], text[], text[], text[], text[], json[], json[], json[], timestamptz[], timestamptz[],
-    integer[], bytea[]
+    integer[], bytea[], text[]
 ) RETURNS void LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     first_seq bigint := (TABLE @schema@.draw);
 BEGIN
     INSERT INTO @schema@.entries (
         seq, id, event_type, topic, key, aggregate_type, metadata, principal, observability,
-        occurred_at, created_at, version, payload)
+        occurred_at, created_at, version, payload, content_type)
     SELECT CASE n WHEN 1 THEN first_seq ELSE nextval('@schema@.entries_seq') END,
            id, event_type, topic, key, aggregate_type, metadata, principal, observability,
-           occurred_at, created_at, version, payload
-    FROM unnest($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)
+           occurred_at, created_at, version, payload, content_type
+    FROM unnest($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13)
          WITH ORDINALITY AS entry(id, event_type, topic, key, aggregate_type, metadata, principal,
-                                  observability, occurred_at, created_at, version, payload, n)
+                                  observability, occurred_at, created_at, version, payload, content_type, n)
     ORDER BY n;
 END $$;

@@ -85,7 +85,8 @@ CREATE FUNCTION @schema@.emit(
     session_id     text DEFAULT NULL,
     traceparent    text DEFAULT NULL,
     request_id     text DEFAULT NULL,
-    correlation_id text DEFAULT NULL
+    correlation_id text DEFAULT NULL,
+    deliver_at     timestamptz DEFAULT NULL
 ) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     built_at      timestamptz := clock_timestamp();
@@ -137,6 +138,9 @@ BEGIN
         @schema@.checked_time('occurred-at time', coalesce(occurred_at, built_at)),
         @schema@.checked_time('created-at time', coalesce(created_at, built_at)),
         coalesce(version, 1),
-        convert_to(@schema@.checked_length('payload', payload::text, 1048576), 'UTF8'));
+        convert_to(@schema@.checked_length('payload', payload::text, 1048576), 'UTF8'),
+        NULL,
+        @schema@.checked_time('deliver-at time', deliver_at),
+        false);
     RETURN id;
 END $$;

@@ -1,10 +1,21 @@
+-- Makes the entry that follows a turn due. Returns false if the key's line ends there.
+CREATE FUNCTION @schema@.call_next(_follower text, _key text, _turn bigint) RETURNS boolean
+LANGUAGE plpgsql @by_index@ AS $$
+DECLARE
+    behind bigint := (SELECT position FROM @schema@.held
+                      WHERE follower = _follower AND key = _key AND turn > _turn ORDER BY turn LIMIT 1);
+BEGIN
+    UPDATE @schema@.held SET due_at = clock_timestamp()
+    WHERE position = behind AND follower = _follower AND due_at IS NULL AND NOT dead;
+    RETURN behind IS NOT NULL;
+END $$;
+
 -- Removes entries from the front of their lines, makes the next in each line due, and returns the
 -- keys whose lines are now empty.
 CREATE FUNCTION @schema@.release_held(_follower text, positions bigint[]) RETURNS SETOF text
 LANGUAGE plpgsql @by_index@ AS $$
 DECLARE
     line record;
-    next bigint;
 BEGIN
     FOR line IN
         WITH gone AS (
@@ -13,12 +24,7 @@ BEGIN
         )
         SELECT key, max(turn) AS turn FROM gone WHERE key IS NOT NULL GROUP BY key
     LOOP
-        SELECT position INTO next FROM @schema@.held
-        WHERE follower = _follower AND key = line.key AND turn > line.turn ORDER BY turn LIMIT 1;
-        IF FOUND THEN
-            UPDATE @schema@.held SET due_at = clock_timestamp()
-            WHERE position = next AND follower = _follower AND due_at IS NULL AND NOT dead;
-        ELSE
+        IF NOT @schema@.call_next(_follower, line.key, line.turn) THEN
             RETURN NEXT line.key;
         END IF;
     END LOOP;
@@ -31,6 +37,7 @@ CREATE FUNCTION @schema@.save(
 ) RETURNS SETOF text LANGUAGE plpgsql @by_index@ AS $$
 DECLARE
     failure record;
+    line    record;
 BEGIN
     PERFORM @schema@.advance(_follower, _epoch, ttl, _position, _claimed);
     IF changes = '{}' THEN
@@ -50,12 +57,21 @@ BEGIN
     ORDER BY h.n
     ON CONFLICT DO NOTHING;
 
-    FOR failure IN SELECT * FROM jsonb_to_recordset(changes -> 'failures')
-                   AS (position bigint, attempts integer, retry_in float8, error text) LOOP
+    FOR failure IN SELECT * FROM jsonb_to_recordset(changes -> 'failures') AS (
+        position bigint, attempts integer, retry_in float8, error text, reason text, leaves_line boolean
+    ) LOOP
         UPDATE @schema@.held
-        SET attempts = failure.attempts, last_error = failure.error, dead = failure.retry_in IS NULL,
+        SET attempts = failure.attempts, last_error = failure.error, reason = failure.reason,
+            dead = failure.retry_in IS NULL, failed_at = clock_timestamp(),
             due_at = clock_timestamp() + make_interval(secs => failure.retry_in)
-        WHERE position = failure.position AND follower = _follower;
+        WHERE position = failure.position AND follower = _follower
+        RETURNING key, turn INTO line;
+        IF failure.leaves_line AND line.key IS NOT NULL THEN
+            UPDATE @schema@.held SET key = NULL WHERE position = failure.position AND follower = _follower;
+            IF NOT @schema@.call_next(_follower, line.key, line.turn) THEN
+                RETURN NEXT line.key;
+            END IF;
+        END IF;
     END LOOP;
 
     RETURN QUERY SELECT * FROM @schema@.release_held(
@@ -81,8 +97,9 @@ END $$;
 -- starting from it passes none of the removed rows that an old snapshot keeps in the index.
 CREATE FUNCTION @schema@.due(
     _follower text, since bigint[], skip bigint[], entries bigint, bytes bigint
-) RETURNS TABLE (at_position bigint, at_seq bigint, spent integer, next_cursor bigint[], next_in float8)
-LANGUAGE plpgsql STABLE @by_index@ AS $$
+) RETURNS TABLE (
+    at_position bigint, at_seq bigint, spent integer, is_in_line boolean, next_cursor bigint[], next_in float8
+) LANGUAGE plpgsql STABLE @by_index@ AS $$
 DECLARE
     moment    timestamptz := clock_timestamp();
     _revision bigint := (SELECT revision FROM @schema@.followers WHERE name = _follower);
@@ -103,6 +120,7 @@ BEGIN
         ORDER BY due_at, position LIMIT entries);
 
     FOREACH first IN ARRAY firsts LOOP
+        is_in_line := first.key IS NOT NULL;
         FOR at_position, at_seq, spent, size IN
             SELECT h.position, h.seq, h.attempts,
                    (SELECT @schema@.size_of(payload, metadata) FROM @schema@.entries WHERE seq = h.seq)
@@ -139,9 +157,10 @@ END $$;
 -- relay stands still until that transaction ends.
 CREATE FUNCTION @schema@.lock_dead(_id text, _relay text) RETURNS bigint LANGUAGE plpgsql AS $$
 DECLARE
-    _position bigint := (SELECT position FROM @schema@.outbox WHERE id = _id AND relay = _relay AND state = 'dead');
+    _position bigint := (SELECT @schema@.position_of(seq) FROM @schema@.entries WHERE id = _id);
 BEGIN
-    UPDATE @schema@.followers SET revision = revision + 1 WHERE name = _relay AND _position IS NOT NULL;
+    UPDATE @schema@.followers SET revision = revision + 1 WHERE name = _relay
+      AND EXISTS (SELECT FROM @schema@.held WHERE position = _position AND follower = _relay AND dead);
     -- Someone else may have decided while this waited for the lock.
     RETURN (SELECT position FROM @schema@.held WHERE position = _position AND follower = _relay AND dead);
 END $$;

@@ -18,7 +18,7 @@ BEGIN
         RETURN true;
     ELSIF start = 'now' THEN
         SELECT last_position INTO after FROM @schema@.head;
-    ELSIF start IS NULL AND EXISTS (SELECT FROM @schema@.followers WHERE kind = 'relay')
+    ELSIF start IS NULL AND EXISTS (SELECT FROM @schema@.followers WHERE kind <> 'projection')
                         AND EXISTS (SELECT FROM @schema@.entries) THEN
         RETURN false;
     END IF;
@@ -78,7 +78,7 @@ BEGIN
     UPDATE @schema@.followers SET epoch = epoch + 1, owner = _owner WHERE name = _follower
     RETURNING epoch INTO new_epoch;
     PERFORM @schema@.advance(_follower, new_epoch, ttl, NULL,
-                             CASE standing.kind WHEN 'relay' THEN standing.position END);
+                             CASE WHEN standing.kind <> 'projection' THEN standing.position END);
     resume_after := standing.position;
     reclaimed := standing.claimed - standing.position;
     RETURN NEXT;
@@ -94,8 +94,8 @@ BEGIN
     END IF;
 END $$;
 
--- Retires a relay, or 'projection#<name>', that no longer runs, so that retention stops waiting for
--- it. What it has not published or applied, it never will. Returns whether there was one.
+-- Retires a relay, 'group#<name>' or 'projection#<name>' that no longer runs, so that retention stops
+-- waiting for it. What it has not published or applied, it never will. Returns whether there was one.
 CREATE FUNCTION @schema@.forget(relay text) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM FROM @schema@.followers WHERE name = relay FOR UPDATE;

@@ -1,6 +1,7 @@
 -- One step of retention, over at most about 5,000 positions after `after`. `retention` is in seconds.
-CREATE FUNCTION @schema@.prune(retention float8, after bigint, OUT removed bigint, OUT continue_after bigint)
-LANGUAGE plpgsql @by_index@ AS $$
+CREATE FUNCTION @schema@.prune(
+    is_group boolean, retention float8, after bigint, OUT removed bigint, OUT continue_after bigint
+) LANGUAGE plpgsql @by_index@ AS $$
 DECLARE
     slowest bigint;
     through bigint := after;
@@ -11,6 +12,10 @@ DECLARE
     keeping integer;
 BEGIN
     PERFORM @schema@.lock_retention();
+    IF is_group AND EXISTS (SELECT FROM @schema@.followers WHERE kind = 'relay') THEN
+        removed := 0;
+        RETURN;
+    END IF;
     kept := ARRAY(SELECT DISTINCT jsonb_array_elements_text(state -> 'event_types') FROM @schema@.projections
                   WHERE state -> 'keeps_history' = 'true' OR state ? 'rebuild' ORDER BY 1);
     keeping := hashtext(kept::text);

@@ -1,7 +1,8 @@
 CREATE TYPE @schema@.positioned AS (
     position bigint, seq bigint, id text, event_type text, topic text, key text,
     aggregate_type text, metadata json, principal json, observability json,
-    occurred_at timestamptz, created_at timestamptz, version integer, payload bytea
+    occurred_at timestamptz, created_at timestamptz, version integer, payload bytea,
+    content_type text, ingested boolean
 );
 
 -- A cut's runs of consecutive seqs. An entry's position is its seq plus its run's shift, so pruning
@@ -16,7 +17,8 @@ $$;
 CREATE FUNCTION @schema@.stretch(after bigint, through bigint)
 RETURNS SETOF @schema@.positioned LANGUAGE sql STABLE AS $$
     SELECT e.seq + r.shift, e.seq, e.id, e.event_type, e.topic, e.key, e.aggregate_type, e.metadata,
-           e.principal, e.observability, e.occurred_at, e.created_at, e.version, e.payload
+           e.principal, e.observability, e.occurred_at, e.created_at, e.version, e.payload,
+           e.content_type, e.ingested
     FROM @schema@.cuts c,
          @schema@.runs(c.first_position, c.seqs) r,
          -- OFFSET 0 keeps this a range scan for each run, whatever the statistics say.

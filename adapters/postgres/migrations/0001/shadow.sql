@@ -18,13 +18,14 @@ END $$;
 -- An emit, or during a shadow rebuild a write to any other table, would be made twice: once live,
 -- and once by the rebuild.
 CREATE FUNCTION @schema@.check_rebuild_writes(projection text) RETURNS void LANGUAGE sql AS $$
-    SELECT @schema@.refuse_projection(projection, CASE c.oid
-        WHEN '@schema@.entries'::regclass THEN 'emits events, which a rebuild would emit again; move that to a consumer'
+    SELECT @schema@.refuse_projection(projection, CASE
+        WHEN c.oid IN ('@schema@.entries'::regclass, '@schema@.scheduled'::regclass)
+        THEN 'emits events, which a rebuild would emit again; move that to a consumer'
         ELSE format('writes to %s.%s, outside its shadow; name its table without a schema, or rebuild it in place',
                     n.nspname, c.relname) END)
     FROM pg_locks l JOIN pg_class c ON c.oid = l.relation JOIN pg_namespace n ON n.oid = c.relnamespace
     WHERE l.pid = pg_backend_pid() AND l.mode = 'RowExclusiveLock'
-      AND (c.oid = '@schema@.entries'::regclass
+      AND (c.oid IN ('@schema@.entries'::regclass, '@schema@.scheduled'::regclass)
            OR current_setting('sendoff.shadow', true) = 'on'
               AND c.relkind IN ('r', 'p', 'f') AND c.relpersistence <> 't'
               AND n.nspname <> @schema@.shadow_schema(projection) AND c.oid <> '@schema@.skipped'::regclass)

@@ -1,9 +1,11 @@
--- Each relay's standing. Before any has run, `default` stands in, at the beginning.
+-- The standing of each relay and group. Before any has run, `default` stands in, at the beginning.
 CREATE VIEW @schema@.relays AS
-SELECT name, began_after, position, claimed, lease_until > statement_timestamp() AS leased
-FROM @schema@.standings WHERE kind = 'relay'
+SELECT name, began_after, position, claimed, lease_until > statement_timestamp() AS leased, topics,
+       @schema@.wildcards(topics) AS pattern
+FROM @schema@.standings WHERE kind <> 'projection'
 UNION ALL
-SELECT 'default', 0, 0, 0, false WHERE NOT EXISTS (SELECT FROM @schema@.followers WHERE kind = 'relay');
+SELECT 'default', 0, 0, 0, false, NULL, NULL
+WHERE NOT EXISTS (SELECT FROM @schema@.followers WHERE kind <> 'projection');
 
 -- Where the entry at a position stands with a relay. The position is NULL before the entry's cut.
 CREATE FUNCTION @schema@.state_of(relay @schema@.relays, _position bigint, _topic text)
@@ -40,17 +42,27 @@ BEGIN
             WHERE c.seqs @> _seq AND r.run @> _seq LIMIT 1);
 END $$;
 
--- One row for each entry and relay.
+-- One row for each entry and each relay or group that takes it. One that is not due yet is pending.
 CREATE VIEW @schema@.outbox AS
 SELECT e.id, s.state, s.outcome, r.name AS relay, p.position, e.event_type, e.version, e.topic,
        e.key AS aggregate_id, e.aggregate_type, s.attempts, s.last_error, s.next_attempt_at,
-       e.occurred_at, e.created_at, e.metadata, e.principal, e.observability, e.payload
+       e.occurred_at, e.created_at, e.metadata, e.principal, e.observability, e.payload, e.content_type,
+       e.ingested
 FROM @schema@.entries e,
      @schema@.relays r,
      LATERAL (SELECT @schema@.position_of(e.seq) AS position OFFSET 0) p,
-     @schema@.state_of(r, p.position, e.topic) s;
+     @schema@.state_of(r, p.position, e.topic) s
+WHERE r.topics IS NULL OR e.topic = ANY (r.topics) OR e.topic ~ r.pattern
+UNION ALL
+SELECT e.id, 'pending', NULL, r.name, NULL, e.event_type, e.version, e.topic,
+       e.key, e.aggregate_type, 0, e.last_error, e.deliver_at,
+       e.occurred_at, e.created_at, e.metadata, e.principal, e.observability, e.payload, e.content_type,
+       false
+FROM @schema@.scheduled e, @schema@.relays r
+WHERE r.topics IS NULL OR e.topic = ANY (r.topics) OR e.topic ~ r.pattern;
 
--- The view's counts, without a visit to each published entry. `oldest` is in seconds.
+-- The view's counts, without a visit to each published entry, and without entries that are not due.
+-- `oldest` is in seconds.
 CREATE FUNCTION @schema@.status(
     _relay text, OUT pending bigint, OUT claiming bigint, OUT published bigint, OUT dead bigint,
     OUT oldest float8

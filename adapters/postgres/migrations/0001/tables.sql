@@ -4,6 +4,7 @@ CREATE TABLE @schema@.entries (
     occurred_at    timestamptz NOT NULL,
     created_at     timestamptz NOT NULL,
     version        integer NOT NULL,
+    ingested       boolean NOT NULL DEFAULT false, -- from another service, so never relayed
     id             text COLLATE "C" NOT NULL CONSTRAINT entries_id UNIQUE,
     event_type     text COLLATE "C" NOT NULL,
     topic          text COLLATE "C" NOT NULL,
@@ -12,7 +13,8 @@ CREATE TABLE @schema@.entries (
     metadata       json,
     principal      json,
     observability  json,
-    payload        bytea NOT NULL
+    payload        bytea NOT NULL,
+    content_type   text -- NULL for JSON
 );
 -- Never cache it: cuts rely on numbers being drawn in rising order across connections.
 CREATE SEQUENCE @schema@.entries_seq CACHE 1 OWNED BY @schema@.entries.seq;
@@ -40,10 +42,11 @@ INSERT INTO @schema@.cuts VALUES (0, 0, DEFAULT, 0, '{}', '{}', 0, 0, '{}');
 -- Updated only when the lease changes hands or a person steps in. Its row lock is the fence.
 CREATE TABLE @schema@.followers (
     name        text COLLATE "C" PRIMARY KEY,
-    kind        text NOT NULL DEFAULT 'relay' CHECK (kind IN ('relay', 'projection')),
+    kind        text NOT NULL DEFAULT 'relay' CHECK (kind IN ('relay', 'group', 'projection')),
     began_after bigint NOT NULL,
     epoch       bigint NOT NULL DEFAULT 0,
     owner       text,
+    topics      text[], -- a group's
     revision    bigint NOT NULL DEFAULT 0 -- rises with each retry or discard
 );
 
@@ -58,7 +61,8 @@ CREATE TABLE @schema@.progress (
     PRIMARY KEY (follower, step)
 );
 
--- A key's held entries form a line, by turn. Only the first in line is due or dead.
+-- A key's held entries form a line, by turn. Only the first in line is due or dead. One that its key
+-- does not wait for has no key here.
 CREATE TABLE @schema@.held (
     position   bigint NOT NULL,
     seq        bigint NOT NULL,
@@ -69,9 +73,12 @@ CREATE TABLE @schema@.held (
     follower   text COLLATE "C" NOT NULL,
     key        text COLLATE "C",
     last_error text,
+    reason     text, -- a consumer's
+    failed_at  timestamptz,
     PRIMARY KEY (position, follower)
 );
 CREATE INDEX held_line ON @schema@.held (follower, key, turn) WHERE key IS NOT NULL;
+CREATE INDEX held_dead ON @schema@.held (follower, position) WHERE dead;
 CREATE INDEX held_due ON @schema@.held (follower, due_at, position) WHERE due_at IS NOT NULL;
 
 -- The topic's entries after this position are pending, wherever the follower itself stands.

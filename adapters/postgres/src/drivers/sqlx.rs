@@ -1,19 +1,19 @@
+use std::ops::DerefMut;
+
 use async_trait::async_trait;
 use sendoff_consumer::projection::{Database, Driver, ExclusiveDriver, Session, Tx};
-use sendoff_outbox::{
-    AnyConnection, BoxError, Commit, Entry, Error, Transaction, internal::within,
-};
+use sendoff_outbox::{AnyConnection, BoxError, Commit, Entry, Error, internal::within};
 use sqlx::{
-    AssertSqlSafe, Connection, Encode, Type,
+    AssertSqlSafe, Connection, Encode, Executor, PgConnection, Type,
     encode::IsNull,
     postgres::{PgArgumentBuffer, PgDatabaseError, PgTypeInfo, types::Oid},
 };
 
-use super::{BEGIN, POOL_DEADLINE, PgDriver};
+use super::{BEGIN, Execute, POOL_DEADLINE, PgDriver, transactions};
 use crate::{
     Postgres,
-    append::Argument,
-    errors::{ServerError, classify},
+    append::{Argument, Binding, Call},
+    errors::{ServerError, classify, classify_any},
 };
 
 impl Type<sqlx::Postgres> for Argument {
@@ -33,29 +33,43 @@ impl Encode<'_, sqlx::Postgres> for Argument {
     }
 }
 
-impl Transaction<Postgres> for sqlx::Transaction<'_, sqlx::Postgres> {
-    async fn append(&mut self, store: &Postgres, entries: &[Entry]) -> Result<(), Error> {
-        let is_named = self.cached_statements_size() > 0;
-        let (sql, arguments) = store.0.statements.bind(entries, is_named)?;
-        let query = sqlx::query(AssertSqlSafe(sql.clone())).persistent(is_named);
-        let query = arguments.into_iter().fold(query, |query, argument| query.bind(argument));
-        query.execute(&mut **self).await.map(drop).map_err(|error| from_sqlx(store, error))
+transactions!(sqlx::Transaction<'_, sqlx::Postgres>, Tx<'_, Sqlx>);
+
+impl<T: DerefMut<Target = PgConnection> + Send + Connected> Execute for T {
+    fn binding(&self) -> Binding {
+        if self.cached_statements_size() > 0 { Binding::Named } else { Binding::Unnamed }
     }
 
-    fn connection(&mut self) -> Option<AnyConnection<'_>> {
+    async fn execute_call(&mut self, store: &Postgres, call: Call<'_>) -> Result<u64, Error> {
+        let query = sqlx::query(AssertSqlSafe(call.sql.clone()));
+        let query = query.persistent(self.binding() == Binding::Named);
+        let query = call.arguments.into_iter().fold(query, |query, argument| query.bind(argument));
+        let done = query.execute(&mut **self).await;
+        done.map(|done| done.rows_affected()).map_err(|error| from_sqlx(store, error))
+    }
+
+    fn any_connection(&mut self) -> Option<AnyConnection<'_>> {
         Some(AnyConnection::Exclusive(&mut **self))
     }
 }
 
-fn from_sqlx(store: &Postgres, error: sqlx::Error) -> Error {
-    let server = error.as_database_error().and_then(|error| error.try_downcast_ref());
-    let server = server.map(|error: &PgDatabaseError| ServerError {
+/// The types that lend sqlx's connection while it is in a transaction.
+trait Connected {}
+impl Connected for sqlx::Transaction<'_, sqlx::Postgres> {}
+impl Connected for Tx<'_, Sqlx> {}
+
+pub(super) fn server(error: &sqlx::Error) -> Option<ServerError> {
+    let error: &PgDatabaseError = error.as_database_error()?.try_downcast_ref()?;
+    Some(ServerError {
         code: error.code().to_owned(),
         message: error.message().to_owned(),
         hint: error.hint().map(str::to_owned),
         constraint: error.constraint().map(str::to_owned),
-    });
-    classify(&store.0.connections.schema, server, error.into())
+    })
+}
+
+fn from_sqlx(store: &Postgres, error: sqlx::Error) -> Error {
+    classify(&store.0.connections.schema, server(&error), error.into())
 }
 
 impl Commit<Postgres> for sqlx::Transaction<'_, sqlx::Postgres> {
@@ -64,12 +78,12 @@ impl Commit<Postgres> for sqlx::Transaction<'_, sqlx::Postgres> {
     }
 }
 
-/// The driver of projections whose `Tx` is an `sqlx::PgConnection`. Their pool is a `PgPool`.
+/// The driver of handlers whose `Tx` is an `sqlx::PgConnection`. Their pool is a `PgPool`.
 #[derive(Debug)]
 pub struct Sqlx;
 
 impl Driver for Sqlx {
-    type Connection = sqlx::PgConnection;
+    type Connection = PgConnection;
 }
 
 impl ExclusiveDriver for Sqlx {}
@@ -85,6 +99,14 @@ impl PgDriver for Sqlx {
         let values =
             params.iter().fold(query, |query, param| query.bind(*param)).fetch_all(&mut *tx).await;
         Ok(values.map_err(|error| from_sqlx(store, error))?.pop().flatten())
+    }
+
+    async fn ingest(
+        store: &Postgres,
+        mut tx: Tx<'_, Self>,
+        entries: &[Entry],
+    ) -> Result<(), Error> {
+        tx.execute_call(store, store.0.statements.ingest(entries)?).await.map(drop)
     }
 }
 
@@ -106,5 +128,13 @@ impl Session<Sqlx> for sqlx::Transaction<'static, sqlx::Postgres> {
 
     async fn commit(self: Box<Self>) -> Result<(), Error> {
         within(POOL_DEADLINE, "PostgreSQL", Commit::commit(*self)).await
+    }
+
+    async fn commit_after(mut self: Box<Self>, statement: &str) -> Result<(), Error> {
+        // sqlx ends the empty transaction that this leaves, with the check that its pool makes anyway.
+        let commit = self.execute(AssertSqlSafe(format!("{statement}; COMMIT AND CHAIN")));
+        let commit =
+            async { commit.await.map_err(|error| classify_any(server(&error), error.into())) };
+        within(POOL_DEADLINE, "PostgreSQL", commit).await.map(drop)
     }
 }

@@ -2,13 +2,21 @@ use async_trait::async_trait;
 use bytes::BytesMut;
 use deadpool_postgres::{Object, Pool};
 use sendoff_consumer::projection::{Database, Driver, Session, Tx};
-use sendoff_outbox::{
-    AnyConnection, BoxError, Commit, Entry, Error, Transaction, internal::within,
+use sendoff_outbox::{AnyConnection, BoxError, Commit, Entry, Error, internal::within};
+use tokio::time::timeout;
+use tokio_postgres::{
+    Client,
+    types::{IsNull, ToSql, Type, to_sql_checked},
 };
-use tokio_postgres::types::{IsNull, ToSql, Type, to_sql_checked};
 
-use super::{BEGIN, POOL_DEADLINE, PgDriver};
-use crate::{Postgres, append::Argument, errors::from_tokio_postgres};
+use super::{BEGIN, Execute, POOL_DEADLINE, PgDriver, transactions};
+use crate::{
+    Postgres,
+    append::{Argument, Binding, Call},
+    errors::{ServerError, classify_any, from_tokio_postgres},
+};
+
+const ROLLBACK_DEADLINE: std::time::Duration = std::time::Duration::from_secs(1);
 
 impl ToSql for Argument {
     fn to_sql(&self, kind: &Type, out: &mut BytesMut) -> Result<IsNull, BoxError> {
@@ -22,26 +30,64 @@ impl ToSql for Argument {
     to_sql_checked!();
 }
 
-/// For code that shares its transaction by reference: pass `&mut &tx`.
-impl Transaction<Postgres> for &tokio_postgres::Transaction<'_> {
-    async fn append(&mut self, store: &Postgres, entries: &[Entry]) -> Result<(), Error> {
-        let (sql, arguments) = store.0.statements.bind(entries, false)?;
-        let params = arguments.each_ref().map(|argument| (argument as _, argument.kind.clone()));
-        let written = self.execute_typed(sql, &params).await;
-        written.map(drop).map_err(|error| from_tokio_postgres(&store.0.connections.schema, error))
-    }
+transactions!(
+    tokio_postgres::Transaction<'_>,
+    /// For code that shares its transaction by reference: pass `&mut &tx`.
+    &tokio_postgres::Transaction<'_>,
+    deadpool_postgres::Transaction<'_>,
+    Tx<'_, TokioPostgres>,
+);
 
-    fn connection(&mut self) -> Option<AnyConnection<'_>> {
-        Some(AnyConnection::Shared(self.client()))
-    }
+async fn execute_unnamed(client: &Client, store: &Postgres, call: Call<'_>) -> Result<u64, Error> {
+    let params: Vec<_> =
+        call.arguments.iter().map(|argument| (argument as _, argument.kind.clone())).collect();
+    let changed = client.execute_typed(call.sql, &params).await;
+    changed.map_err(|error| from_tokio_postgres(&store.0.connections.schema, error))
 }
 
-impl Transaction<Postgres> for tokio_postgres::Transaction<'_> {
-    async fn append(&mut self, store: &Postgres, entries: &[Entry]) -> Result<(), Error> {
-        (&*self).append(store, entries).await
+macro_rules! executes_unnamed {
+    ($($transaction:ty => |$tx:ident| $client:expr),*) => {$(
+        impl Execute for $transaction {
+            fn binding(&self) -> Binding {
+                Binding::Unnamed
+            }
+
+            async fn execute_call(&mut self, store: &Postgres, call: Call<'_>) -> Result<u64, Error> {
+                let $tx = self;
+                execute_unnamed($client, store, call).await
+            }
+
+            fn any_connection(&mut self) -> Option<AnyConnection<'_>> {
+                let $tx = self;
+                Some(AnyConnection::Shared($client))
+            }
+        }
+    )*};
+}
+executes_unnamed!(
+    tokio_postgres::Transaction<'_> => |tx| tx.client(),
+    &tokio_postgres::Transaction<'_> => |tx| tx.client(),
+    Tx<'_, TokioPostgres> => |tx| &**tx
+);
+
+impl Execute for deadpool_postgres::Transaction<'_> {
+    fn binding(&self) -> Binding {
+        if self.statement_cache.size() > 0 { Binding::Named } else { Binding::Unnamed }
     }
 
-    fn connection(&mut self) -> Option<AnyConnection<'_>> {
+    async fn execute_call(&mut self, store: &Postgres, call: Call<'_>) -> Result<u64, Error> {
+        if self.binding() == Binding::Unnamed {
+            return execute_unnamed(self.client(), store, call).await;
+        }
+        let types: Vec<_> = call.arguments.iter().map(|argument| argument.kind.clone()).collect();
+        let write = async {
+            let statement = self.prepare_typed_cached(call.sql, &types).await?;
+            self.execute_raw(&statement, &call.arguments).await
+        };
+        write.await.map_err(|error| from_tokio_postgres(&store.0.connections.schema, error))
+    }
+
+    fn any_connection(&mut self) -> Option<AnyConnection<'_>> {
         Some(AnyConnection::Shared(self.client()))
     }
 }
@@ -52,39 +98,18 @@ impl Commit<Postgres> for tokio_postgres::Transaction<'_> {
     }
 }
 
-impl Transaction<Postgres> for deadpool_postgres::Transaction<'_> {
-    async fn append(&mut self, store: &Postgres, entries: &[Entry]) -> Result<(), Error> {
-        if self.statement_cache.size() == 0 {
-            return (**self).append(store, entries).await;
-        }
-        let (sql, arguments) = store.0.statements.bind(entries, true)?;
-        let types = arguments.each_ref().map(|argument| argument.kind.clone());
-        let write = async {
-            self.execute_raw(&self.prepare_typed_cached(sql, &types).await?, &arguments).await
-        };
-        write
-            .await
-            .map(drop)
-            .map_err(|error| from_tokio_postgres(&store.0.connections.schema, error))
-    }
-
-    fn connection(&mut self) -> Option<AnyConnection<'_>> {
-        Some(AnyConnection::Shared(self.client()))
-    }
-}
-
 impl Commit<Postgres> for deadpool_postgres::Transaction<'_> {
     async fn commit(self) -> Result<(), Error> {
         self.commit().await.map_err(|error| Error::backend("PostgreSQL", error))
     }
 }
 
-/// The driver of projections whose `Tx` is a `tokio_postgres::Client`. Their pool is deadpool's.
+/// The driver of handlers whose `Tx` is a `tokio_postgres::Client`. Their pool is deadpool's.
 #[derive(Debug)]
 pub struct TokioPostgres;
 
 impl Driver for TokioPostgres {
-    type Connection = tokio_postgres::Client;
+    type Connection = Client;
 }
 
 impl PgDriver for TokioPostgres {
@@ -101,24 +126,36 @@ impl PgDriver for TokioPostgres {
             .and_then(|rows| rows.first().map_or(Ok(None), |row| row.try_get(0)));
         value.map_err(|error| from_tokio_postgres(&store.0.connections.schema, error))
     }
+
+    async fn ingest(store: &Postgres, tx: Tx<'_, Self>, entries: &[Entry]) -> Result<(), Error> {
+        execute_unnamed(&tx, store, store.0.statements.ingest(entries)?).await.map(drop)
+    }
 }
 
-/// Closes its connection unless it commits, so none returns to the pool inside a transaction.
+/// No connection returns to the pool inside a transaction: unless this commits, its connection is
+/// rolled back first, or closed.
 struct OwnedTransaction(Option<Object>);
 
 impl OwnedTransaction {
-    fn client(&self) -> &tokio_postgres::Client {
+    fn client(&self) -> &Client {
         self.0.as_ref().expect("it is taken only at the end")
     }
 
     async fn send(&self, command: &str) -> Result<(), Error> {
         let send = async {
-            self.client()
-                .batch_execute(command)
-                .await
-                .map_err(|error| Error::backend("PostgreSQL", error))
+            let sent = self.client().batch_execute(command).await;
+            sent.map_err(|error| classify_any(ServerError::of(&error), error.into()))
         };
         within(POOL_DEADLINE, "PostgreSQL", send).await
+    }
+}
+
+/// Closes its connection, unless it is emptied.
+struct Doubtful(Option<Object>);
+
+impl Drop for Doubtful {
+    fn drop(&mut self) {
+        drop(self.0.take().map(Object::take));
     }
 }
 
@@ -142,10 +179,21 @@ impl Session<TokioPostgres> for OwnedTransaction {
     async fn commit(mut self: Box<Self>) -> Result<(), Error> {
         self.send("COMMIT").await.map(|()| self.0 = None)
     }
+
+    async fn commit_after(mut self: Box<Self>, statement: &str) -> Result<(), Error> {
+        self.send(&format!("{statement}; COMMIT")).await.map(|()| self.0 = None)
+    }
 }
 
 impl Drop for OwnedTransaction {
     fn drop(&mut self) {
-        drop(self.0.take().map(Object::take));
+        let mut doubtful = Doubtful(self.0.take());
+        if let (Some(_), Ok(runtime)) = (&doubtful.0, tokio::runtime::Handle::try_current()) {
+            runtime.spawn(async move {
+                let rollback = doubtful.0.as_ref()?.batch_execute("ROLLBACK");
+                timeout(ROLLBACK_DEADLINE, rollback).await.ok()?.ok()?;
+                doubtful.0.take().map(drop)
+            });
+        }
     }
 }

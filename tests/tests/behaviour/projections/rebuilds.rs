@@ -243,7 +243,7 @@ async fn a_rebuild_that_races_with_pruning_is_refused_or_exact() {
             Running::coordinator(world.coordinator(reduced().allow_pruning()).await).await;
         world.commit(&written).await;
         running.caught_up().await;
-        let prune = async || world.store.prune(Duration::ZERO, 0).await.unwrap().entries;
+        let prune = async || world.store.prune("default", Duration::ZERO, 0).await.unwrap().entries;
         if prunes_first {
             assert_eq!(prune().await, 30);
         }

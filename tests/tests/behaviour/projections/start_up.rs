@@ -125,7 +125,7 @@ async fn a_new_version_that_needs_pruned_events_leaves_the_old_one_running_unles
     let old = Running::coordinator(world.coordinator(digests().on(upsert)).await).await;
     world.commit_entries(&leaps(&steps(1, 1))).await;
     old.caught_up().await;
-    assert_eq!(world.store.prune(Duration::ZERO, 0).await.unwrap().entries, 1);
+    assert_eq!(world.store.prune("default", Duration::ZERO, 0).await.unwrap().entries, 1);
 
     let newer = || digests().version(2).on(upsert).on(leap);
     assert!(

@@ -1,5 +1,8 @@
 //! Takes deliveries from the broker and gives each a task, one at a time for each key.
 
+mod job;
+mod line;
+
 use std::{
     collections::{HashMap, VecDeque, hash_map},
     convert::Infallible,
@@ -9,57 +12,68 @@ use std::{
 };
 
 use futures_util::FutureExt;
-use sendoff_outbox::{Backoff, Entry, EntryError, Error, internal::printable};
+use sendoff_outbox::{Backoff, Entry, Error};
 use tokio::{
+    sync::Semaphore,
     task::JoinSet,
     time::{Instant, sleep, timeout, timeout_at},
 };
 use tokio_util::sync::CancellationToken;
-use tower::ServiceExt;
 
-use crate::{
-    Cause, Deliveries, Delivery, DeliveryOutcome, Disposition, Reason,
-    consumer::Shared,
-    outcome::Subject,
-    turn::{Places, step_aside},
-};
+use self::job::Job;
+use crate::{Deliveries, KeyOrder, consumer::Shared, turn::Places};
 
 const RESUBSCRIBE: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
-/// With the default backoff, this gives a rolling deploy about ten minutes to bring a handler.
-const UNHANDLED_REDELIVERIES: u32 = 30;
 /// For telling the broker that we stop, on top of the shutdown timeout.
 const FAREWELL: Duration = Duration::from_secs(2);
 
-struct Job {
-    delivery: Delivery,
-    entry: Result<Entry, EntryError>,
+struct Finished {
+    /// The entry whose key is free now.
+    entry: Option<Entry>,
+    /// Whether its message is still unsettled, in a flow that goes on.
+    is_stranded: bool,
 }
 
-pub(crate) struct Dispatcher {
+struct Dispatcher {
     consumer: Arc<Shared>,
+    free: Arc<Semaphore>,
     places: Arc<Places>,
+    /// Before the tasks, so that the flow has ended when their deliveries are dropped.
     deliveries: Option<Box<dyn Deliveries>>,
-    /// Each task returns its entry, whose key it has finished with.
-    tasks: JoinSet<Option<Entry>>,
+    tasks: JoinSet<Finished>,
     /// The keys that have a task, each with the deliveries that wait behind it.
     busy_keys: HashMap<String, VecDeque<Job>>,
 }
 
+/// A pause is a shutdown that can be undone.
+pub(crate) async fn run_until(consumer: Arc<Shared>, stop: CancellationToken) {
+    while stop.run_until_cancelled(until_paused_is(false, &consumer)).await.is_some() {
+        let mut dispatcher = Dispatcher::new(consumer.clone());
+        tokio::select! {
+            () = stop.cancelled() => {}
+            () = until_paused_is(true, &consumer) => {}
+            never = dispatcher.keep_consuming() => match never {},
+        }
+        dispatcher.shut_down().await;
+    }
+}
+
+async fn until_paused_is(wanted: bool, consumer: &Shared) {
+    // The consumer itself keeps the sender alive.
+    let _ = consumer.is_paused.subscribe().wait_for(|is_paused| *is_paused == wanted).await;
+}
+
 impl Dispatcher {
-    pub(crate) fn new(consumer: Arc<Shared>) -> Self {
-        let places = Places::new(consumer.concurrency);
+    fn new(consumer: Arc<Shared>) -> Self {
+        let free = Arc::new(Semaphore::new(consumer.concurrency));
         Self {
             consumer,
-            places,
+            places: Places::new(free.clone()),
+            free,
             deliveries: None,
             tasks: JoinSet::new(),
             busy_keys: HashMap::new(),
         }
-    }
-
-    pub(crate) async fn run_until(mut self, stop: CancellationToken) {
-        stop.run_until_cancelled(self.keep_consuming()).await;
-        self.shut_down().await;
     }
 
     async fn keep_consuming(&mut self) -> Infallible {
@@ -70,6 +84,7 @@ impl Dispatcher {
             intake.fail(error);
             // The broker delivers these again. Running handlers go on, and their claims hold.
             self.deliveries = None;
+            std::mem::replace(&mut self.places, Places::new(self.free.clone())).close();
             self.busy_keys.values_mut().for_each(VecDeque::clear);
             sleep(RESUBSCRIBE.delay(intake.failures())).await;
         }
@@ -81,19 +96,29 @@ impl Dispatcher {
         intake.pass();
         // Tasks of earlier subscriptions count too, so that reconnecting cannot pile them up.
         let most_tasks = 2 * usize::from(subscription.prefetch);
+        let needs_each_settled =
+            subscription.order.is_some() && subscriber.key_order() == KeyOrder::OneReplica;
         loop {
             let deliveries = self.deliveries.as_mut().expect("it was set above");
             tokio::select! {
                 biased;
-                Some(finished) = self.tasks.join_next() => self.start_next_of(finished.ok().flatten()),
-                delivery = deliveries.next(), if self.tasks.len() < most_tasks => self.accept(delivery?),
+                Some(Ok(Finished { entry, is_stranded })) = self.tasks.join_next() => {
+                    if is_stranded && needs_each_settled {
+                        self.busy_keys.values_mut().for_each(VecDeque::clear);
+                        self.start_next_of(entry);
+                        return Err(Error::backend("an ordered group", "a message was not settled"));
+                    }
+                    self.start_next_of(entry);
+                }
+                delivery = deliveries.next(), if self.tasks.len() < most_tasks => {
+                    self.accept(Job::new(&self.consumer, delivery?));
+                }
             }
         }
     }
 
-    fn accept(&mut self, delivery: Delivery) {
-        let job = Job { entry: Entry::from_envelope(&delivery.topic, &delivery.body), delivery };
-        if let Some(key) = job.entry.as_ref().ok().and_then(Entry::key) {
+    fn accept(&mut self, job: Job) {
+        if let Some(key) = job.in_line().and_then(Entry::key) {
             match self.busy_keys.entry(key.to_owned()) {
                 hash_map::Entry::Occupied(waiting) => return waiting.into_mut().push_back(job),
                 hash_map::Entry::Vacant(free) => drop(free.insert(VecDeque::new())),
@@ -113,10 +138,10 @@ impl Dispatcher {
     fn spawn(&mut self, job: Job) {
         let (consumer, places) = (self.consumer.clone(), self.places.clone());
         self.tasks.spawn(async move {
-            let entry = job.entry.clone().ok();
+            let entry = job.in_line().cloned();
             // An observer's panic must not leave the key busy. The panic hook has reported it.
-            let _ = AssertUnwindSafe(handle(&consumer, &places, job)).catch_unwind().await;
-            entry
+            let run = AssertUnwindSafe(job.run(&consumer, &places)).catch_unwind();
+            Finished { entry, is_stranded: !run.await.unwrap_or(false) && !places.is_closed() }
         });
     }
 
@@ -143,50 +168,4 @@ impl Dispatcher {
             tracing::warn!(group, "the broker may deliver the last messages again");
         }
     }
-}
-
-async fn handle(consumer: &Shared, places: &Arc<Places>, Job { delivery, entry }: Job) {
-    let verdict = verdict(consumer, entry, delivery.topic, delivery.redeliveries);
-    let Some(mut outcome) = places.take_turn(verdict).await else { return };
-    outcome.observers.get_or_insert_with(|| consumer.base.observers.clone());
-
-    let (acker, cause) = (delivery.acker, outcome.cause.clone());
-    let answer = |disposition| async move {
-        match (disposition, cause) {
-            (Disposition::Ack, _) => acker.ack().await,
-            (Disposition::Reject, Some(cause)) => acker.reject(&cause).await,
-            _ => acker.requeue().await,
-        }
-    };
-    if let Err(error) = outcome.settle(answer).await {
-        let group = &consumer.subscription.group;
-        tracing::warn!(group, %error, "a message was not settled, and will be delivered again");
-    }
-}
-
-async fn verdict(
-    consumer: &Shared,
-    entry: Result<Entry, EntryError>,
-    topic: String,
-    redeliveries: u32,
-) -> DeliveryOutcome {
-    let entry = match entry {
-        Ok(entry) => entry,
-        Err(error) => {
-            let cause = Cause::new(Reason::Undecodable, &error.to_string(), 0);
-            let subject = Subject::Undecodable { topic: printable(&topic) };
-            return DeliveryOutcome::new(Disposition::Reject, Some(cause), subject);
-        }
-    };
-    let Err(problem) = consumer.router.find(&entry).map(drop) else {
-        let Ok(outcome) = consumer.service.clone().oneshot(entry).await;
-        return outcome;
-    };
-    // No retry here can help, but a newer replica may know the type.
-    let cause = Cause::new(Reason::Unhandled, &problem, 0);
-    if redeliveries >= UNHANDLED_REDELIVERIES {
-        return DeliveryOutcome::reject(entry, cause);
-    }
-    step_aside(sleep(consumer.base.backoff.delay(redeliveries + 1))).await;
-    DeliveryOutcome::requeue(entry, cause)
 }

@@ -1,0 +1,102 @@
+//! The second stream, which holds copies: delayed and redriven messages, and dead letters.
+
+use async_nats::{
+    HeaderMap, HeaderName, HeaderValue, header, jetstream::stream::RawMessageErrorKind,
+};
+use bytes::Bytes;
+use sendoff_consumer::{DeadLetter, Decision, internal::headers};
+use sendoff_outbox::{Error, RawMessage, internal::printable};
+
+use crate::{Nats, topology::GroupNames};
+
+/// A copy's stand-in for `Nats-Msg-Id`, which would have it taken for a duplicate.
+const MESSAGE_ID: &str = "sendoff-message-id";
+/// The server takes 64 KiB of headers.
+const FOREIGN_HEADER_BYTES: usize = 60 << 10;
+
+/// `topic` is used unless the message is a copy.
+pub(crate) fn read(topic: &str, headers: Option<&HeaderMap>, body: Bytes) -> RawMessage {
+    let mut message = RawMessage { body, ..RawMessage::default() };
+    for (name, values) in headers.into_iter().flat_map(HeaderMap::iter) {
+        let (text, value) = (name.to_string(), values.first().map(|it| it.as_str().to_owned()));
+        if *name == header::NATS_MESSAGE_ID || text == MESSAGE_ID {
+            message.id = value;
+        } else if text.eq_ignore_ascii_case("content-type") {
+            message.content_type = value;
+        } else {
+            message.headers.extend(value.map(|value| (text, value)));
+        }
+    }
+    message.topic = printable(message.headers.get(headers::TOPIC).map_or(topic, String::as_str));
+    message
+}
+
+impl Nats {
+    pub(crate) async fn copy(
+        &self,
+        message: &RawMessage,
+        subject: &str,
+        annotations: &[(&'static str, String)],
+    ) -> Result<(), Error> {
+        let mut room = FOREIGN_HEADER_BYTES;
+        let foreign = message.headers.iter().filter(|(name, value)| {
+            let is_foreign = !name.starts_with("Nats-") && !headers::ALL.contains(&name.as_str());
+            let left = room.checked_sub(name.len() + value.len() + 4).filter(|_| is_foreign);
+            left.inspect(|left| room = *left).is_some()
+        });
+        let own = [
+            (headers::TOPIC, Some(&message.topic)),
+            (MESSAGE_ID, message.id.as_ref()),
+            ("Content-Type", message.content_type.as_ref()),
+        ];
+        let all = (foreign.map(|(name, value)| (name.as_str(), value)))
+            .chain(own.into_iter().filter_map(|(name, value)| Some((name, value?))))
+            .chain(annotations.iter().map(|(name, value)| (*name, value)));
+        let mut headers = HeaderMap::new();
+        for (name, value) in all {
+            if let Ok(name) = name.parse::<HeaderName>() {
+                headers.insert(name, HeaderValue::from_lossy(value));
+            }
+        }
+        let (subject, body) = (subject.to_owned(), message.body.clone());
+        let send = self.0.link.run(|context| async {
+            context.publish_with_headers(subject, headers, body).await?.await
+        });
+        send.await.map(drop)
+    }
+
+    pub(crate) async fn sift(
+        &self,
+        names: &GroupNames,
+        decide: &mut (dyn FnMut(&DeadLetter) -> Decision + Send),
+    ) -> Result<(), Error> {
+        let link = &self.0.link;
+        let missing = || Error::Config(format!("NATS knows no group `{}`", names.group));
+        self.consumer(&names.again).await?.ok_or_else(missing)?;
+        let stream = link.run(|context| context.get_stream(&names.again.stream)).await?;
+        // Only those that were there at the start: one that fails again would go round for ever.
+        let (last, mut next) = (stream.cached_info().state.last_sequence, 1);
+        loop {
+            let get = link.run(|_| async {
+                match stream.get_first_raw_message_by_subject(&names.dead_subject, next).await {
+                    Err(error) if error.kind() == RawMessageErrorKind::NoMessageFound => Ok(None),
+                    found => found.map(Some),
+                }
+            });
+            let Some(stored) = get.await?.filter(|it| it.sequence <= last) else { return Ok(()) };
+            next = stored.sequence + 1;
+            let message = read("", Some(&stored.headers), stored.payload);
+            let letter = DeadLetter::annotated(&names.group, message);
+            let decision = match decide(&letter) {
+                Decision::Keep => continue,
+                Decision::Stop => return Ok(()),
+                decision => decision,
+            };
+            // It is deleted only after its copy is stored, so an interruption loses none.
+            if let Some(annotations) = letter.way_back(decision) {
+                self.copy(&letter.message, &names.again_subject, &annotations).await?;
+            }
+            link.run(|_| stream.delete_message(stored.sequence)).await?;
+        }
+    }
+}

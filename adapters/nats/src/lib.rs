@@ -1,0 +1,18 @@
+//! NATS JetStream as sendoff's broker: one stream, a durable pull consumer for each group, and a
+//! second stream for delayed messages and dead letters.
+//!
+//! Applications reach this crate as `sendoff::nats`.
+
+mod aside;
+mod broker;
+mod consume;
+mod lane;
+mod link;
+mod lock;
+mod publish;
+mod pump;
+mod subjects;
+mod topology;
+mod unsettled;
+
+pub use broker::{Nats, NatsBuilder, Route};

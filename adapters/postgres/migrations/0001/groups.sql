@@ -1,0 +1,54 @@
+-- A consumer group that follows the journal is the follower 'group#<name>'.
+
+-- A regular expression for those of the topics that have a wildcard, or NULL if none has.
+CREATE FUNCTION @schema@.wildcards(topics text[]) RETURNS text LANGUAGE sql IMMUTABLE AS $$
+    SELECT '^(' || string_agg(replace(replace(replace(topic, '.', '[.]'), '*', '[^.]*'), '>', '.*'), '|') || ')$'
+    FROM unnest(topics) topic WHERE topic ~ '[*>]'
+$$;
+
+-- Records a group, or adds topics to it. `start` is 'beginning', 'now' or NULL. Returns false if it
+-- must not be NULL.
+CREATE FUNCTION @schema@.subscribe(_follower text, _topics text[], start text) RETURNS boolean
+LANGUAGE plpgsql AS $$
+DECLARE
+    after   bigint := 0;
+    pattern text := @schema@.wildcards(_topics);
+BEGIN
+    PERFORM @schema@.lock_retention();
+    UPDATE @schema@.followers SET topics = ARRAY(SELECT DISTINCT unnest(topics || _topics) ORDER BY 1)
+    WHERE name = _follower;
+    IF FOUND THEN
+        RETURN true;
+    ELSIF start IS DISTINCT FROM 'beginning' THEN
+        SELECT last_position INTO after FROM @schema@.head;
+    END IF;
+    IF start IS NULL AND EXISTS (SELECT FROM @schema@.entries WHERE topic = ANY (_topics) OR topic ~ pattern) THEN
+        RETURN false;
+    END IF;
+    INSERT INTO @schema@.followers (name, kind, began_after, topics) VALUES (_follower, 'group', after, _topics);
+    INSERT INTO @schema@.progress VALUES (_follower, 0, after, after, '-infinity');
+    RETURN true;
+END $$;
+
+-- Takes a topic from a group, whose entries it then passes over. Returns whether it had it.
+CREATE FUNCTION @schema@.unsubscribe("group" text, topic text) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE @schema@.followers SET topics = array_remove(topics, topic)
+    WHERE name = 'group#' || "group" AND topic = ANY (topics);
+    RETURN FOUND;
+END $$;
+
+-- Like read(), for a group's topics. They are looked up each time, so that in a rolling deploy an old
+-- replica does not pass over a topic that a new one has added.
+CREATE FUNCTION @schema@.read_group(_follower text, after bigint, entries bigint, bytes bigint)
+RETURNS SETOF @schema@.positioned LANGUAGE plpgsql STABLE @by_index@ SET work_mem = '16MB' AS $$
+DECLARE
+    _topics text[] := (SELECT topics FROM @schema@.followers WHERE name = _follower);
+    pattern text := @schema@.wildcards(_topics);
+    ending  @schema@.positioned;
+BEGIN
+    ending.position := @schema@.reach(after, entries, bytes);
+    RETURN QUERY SELECT * FROM @schema@.stretch(after, ending.position) s
+                 WHERE s.topic = ANY (_topics) OR s.topic ~ pattern;
+    RETURN NEXT ending;
+END $$;

@@ -1,0 +1,78 @@
+-- Entries that are not due yet. They wait outside the journal, so no follower has to pass them.
+CREATE TABLE @schema@.scheduled (
+    deliver_at     timestamptz NOT NULL,
+    turn           bigint GENERATED ALWAYS AS IDENTITY,
+    occurred_at    timestamptz NOT NULL,
+    created_at     timestamptz NOT NULL,
+    version        integer NOT NULL,
+    id             text COLLATE "C" CONSTRAINT scheduled_id PRIMARY KEY,
+    event_type     text COLLATE "C" NOT NULL,
+    topic          text COLLATE "C" NOT NULL,
+    key            text COLLATE "C",
+    aggregate_type text COLLATE "C",
+    metadata       json,
+    principal      json,
+    observability  json,
+    payload        bytea NOT NULL,
+    content_type   text,
+    last_error     text
+);
+CREATE INDEX scheduled_due ON @schema@.scheduled (deliver_at, turn);
+
+CREATE FUNCTION @schema@.refuse_known_id(_id text) RETURNS void LANGUAGE plpgsql @by_index@ AS $$
+BEGIN
+    IF EXISTS (SELECT FROM @schema@.entries WHERE id = _id) THEN
+        RAISE unique_violation USING MESSAGE = 'an entry with this id is already in the journal',
+                                     CONSTRAINT = 'entries_id';
+    END IF;
+END $$;
+
+-- Takes back a scheduled entry. Returns false if it is too late, or there is none.
+CREATE FUNCTION @schema@.cancel(id text) RETURNS boolean LANGUAGE plpgsql @by_index@ AS $$
+BEGIN
+    DELETE FROM @schema@.scheduled s WHERE s.id = cancel.id;
+    RETURN FOUND;
+END $$;
+
+-- Moves some of the due entries after a cursor into the journal. Returns the next cursor, and the
+-- seconds until more are due.
+CREATE FUNCTION @schema@.release_due(INOUT after_time timestamptz, INOUT after_turn bigint, OUT next_in float8)
+LANGUAGE plpgsql @by_index@ AS $$
+DECLARE
+    moment timestamptz := clock_timestamp();
+    due    @schema@.scheduled;
+    bytes  bigint := 0;
+BEGIN
+    -- One at a time, or two entries of a key could pass each other.
+    IF NOT pg_try_advisory_xact_lock('@schema@.cuts'::regclass::integer, 2) THEN
+        next_in := 0.1;
+        RETURN;
+    END IF;
+    FOR due IN SELECT * FROM @schema@.scheduled
+               WHERE (deliver_at, turn) > (after_time, after_turn) AND deliver_at <= moment
+               ORDER BY deliver_at, turn LIMIT 5000 FOR UPDATE SKIP LOCKED LOOP
+        INSERT INTO @schema@.entries (
+            seq, id, event_type, topic, key, aggregate_type, metadata, principal, observability,
+            occurred_at, created_at, version, payload, content_type)
+        VALUES (
+            (TABLE @schema@.draw), due.id, due.event_type, due.topic, due.key, due.aggregate_type,
+            due.metadata, due.principal, due.observability, due.occurred_at, due.created_at,
+            due.version, due.payload, due.content_type)
+        ON CONFLICT (id) DO NOTHING;
+        IF FOUND THEN
+            DELETE FROM @schema@.scheduled WHERE id = due.id;
+        ELSE
+            UPDATE @schema@.scheduled
+            SET deliver_at = moment + interval '1 hour', last_error = 'another entry has taken its id'
+            WHERE id = due.id;
+        END IF;
+        after_time := due.deliver_at;
+        after_turn := due.turn;
+        bytes := bytes + @schema@.size_of(due.payload, due.metadata);
+        EXIT WHEN bytes > 32 << 20;
+    END LOOP;
+    -- One that a cancellation has locked is looked at again, though not in a tight loop.
+    SELECT greatest(CASE WHEN bytes = 0 THEN 0.05 ELSE 0 END, extract(epoch FROM deliver_at - clock_timestamp()))
+    INTO next_in FROM @schema@.scheduled
+    WHERE (deliver_at, turn) > (after_time, after_turn) ORDER BY deliver_at, turn LIMIT 1;
+END $$;

@@ -1,0 +1,125 @@
+//! Settling one delivery. The broker's own answers carry neither a cause nor a delay, so for those a
+//! confirmed copy goes first, and then the original is acknowledged.
+
+use std::{sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use lapin::types::ShortString;
+use sendoff_consumer::{
+    Acker, Cause, DeadLetter,
+    internal::{headers, insist},
+};
+use sendoff_outbox::{Error, internal::printable};
+use tokio::sync::{mpsc, oneshot};
+
+use crate::{
+    RabbitMq,
+    acks::Settlement,
+    received::Received,
+    sender::Message,
+    topology::{Exchange, Plan},
+};
+
+/// A message expires only at the head of its queue, so each of these milliseconds has a queue of its
+/// own. Other delays are made up of several.
+const WAITING_ROOMS: [u64; 6] = [3_600_000, 300_000, 30_000, 5_000, 1_000, 100];
+
+pub(crate) struct Origin {
+    pub(crate) broker: RabbitMq,
+    pub(crate) plan: Plan,
+    pub(crate) blocks_keys: bool,
+    pub(crate) settlements: mpsc::UnboundedSender<Settlement>,
+}
+
+pub(crate) struct Unsettled {
+    origin: Arc<Origin>,
+    tag: Option<u64>,
+    received: Received,
+}
+
+impl Unsettled {
+    pub(crate) fn new(origin: Arc<Origin>, tag: u64, received: Received) -> Self {
+        Self { origin, tag: Some(tag), received }
+    }
+
+    pub(crate) async fn send_to_wait(
+        self: Box<Self>,
+        wait: Duration,
+        attempts: u32,
+    ) -> Result<(), Error> {
+        let millis = u64::try_from(wait.as_millis().next_multiple_of(100)).unwrap_or(u64::MAX);
+        let room = WAITING_ROOMS.into_iter().find(|room| *room <= millis);
+        let names = &self.origin.plan.names;
+        let exchange = room.map_or_else(Exchange::to_queues, |room| names.waiting_room(room));
+        let annotations = vec![
+            (headers::ATTEMPTS, attempts.to_string()),
+            (headers::WAIT, (millis - room.unwrap_or(0)).to_string()),
+        ];
+        let copy = self.received.copy(exchange, self.received.queue.clone(), annotations);
+        self.replace_with(copy, room).await
+    }
+
+    async fn replace_with(self: Box<Self>, copy: Message, room: Option<u64>) -> Result<(), Error> {
+        let (Origin { broker, plan, settlements, .. }, copies) = (&*self.origin, &[copy]);
+        let (sender, link) = (&broker.0.sender, &broker.0.receiver);
+        let send = || async move {
+            if sender.send_all(copies).await.is_ok() {
+                return Ok(());
+            }
+            // A waiting room is declared when it is first needed, and anything may have been deleted.
+            let channel = link.call(link.channel()).await?;
+            match room {
+                Some(millis) => link.run(plan.names.declare_waiting_room(&channel, millis)).await?,
+                None => link.run(plan.names.declare_dead_letters(&channel)).await?,
+            }
+            sender.send_all(copies).await
+        };
+        insist(&plan.names.group, send, || settlements.is_closed()).await?;
+        self.settle(false).await
+    }
+
+    async fn settle(mut self: Box<Self>, requeue: bool) -> Result<(), Error> {
+        let (written, result) = oneshot::channel();
+        self.enqueue(requeue, Some(written));
+        let written =
+            result.await.unwrap_or_else(|_| Err("it goes back with its channel".to_owned()));
+        written.map_err(|problem| Error::backend("settling a delivery", problem))
+    }
+
+    fn enqueue(&mut self, requeue: bool, written: Option<oneshot::Sender<Result<(), String>>>) {
+        // Requeued alone, it would lose its place among the others.
+        if let Some(tag) = self.tag.take().filter(|_| !(requeue && self.origin.plan.is_ordered)) {
+            // If the channel is gone, the broker has taken the delivery back already.
+            let _ = self.origin.settlements.send(Settlement { tag, requeue, written });
+        }
+    }
+}
+
+#[async_trait]
+impl Acker for Unsettled {
+    async fn ack(self: Box<Self>) -> Result<(), Error> {
+        self.settle(false).await
+    }
+
+    async fn requeue(self: Box<Self>) -> Result<(), Error> {
+        self.settle(true).await
+    }
+
+    async fn delay(self: Box<Self>, wait: Duration, cause: &Cause) -> Result<(), Error> {
+        self.send_to_wait(wait, cause.attempts).await
+    }
+
+    async fn reject(self: Box<Self>, cause: &Cause) -> Result<(), Error> {
+        let Origin { plan: Plan { names, .. }, blocks_keys, .. } = &*self.origin;
+        let annotations = DeadLetter::annotations(&names.group, cause, *blocks_keys);
+        let key = ShortString::truncated(printable(&self.received.topic));
+        let copy = self.received.copy(names.dead_letter_exchange.clone(), key, annotations);
+        self.replace_with(copy, None).await
+    }
+}
+
+impl Drop for Unsettled {
+    fn drop(&mut self) {
+        self.enqueue(true, None);
+    }
+}

@@ -1,0 +1,108 @@
+//! One delivery's way from the broker's bytes to its settlement.
+
+use std::sync::Arc;
+
+use sendoff_outbox::{
+    Entry, EntryError, Error, RawMessage,
+    internal::{covers, printable},
+};
+use tower::ServiceExt;
+
+use super::line;
+use crate::{
+    Acker, Cause, Content, Decision, Delivery, DeliveryOutcome, Disposition, KeyOrder, Reason,
+    consumer::Shared, layers::caught, outcome::Subject, turn::Places,
+};
+
+pub(super) struct Job {
+    entry: Result<Entry, Box<DeliveryOutcome>>,
+    decision: Option<Decision>,
+    acker: Box<dyn Acker>,
+}
+
+impl Job {
+    pub(super) fn new(consumer: &Shared, delivery: Delivery) -> Self {
+        let entry = match delivery.content {
+            Content::Entry(entry) => Ok(entry),
+            Content::Raw(message) => consumer.decode(&message).map_err(|error| {
+                let cause = Cause::new(Reason::Undecodable, &error.to_string(), 0);
+                let subject = Subject::Undecodable { topic: printable(&message.topic) };
+                let mut verdict = DeliveryOutcome::new(Disposition::Reject, Some(cause), subject);
+                verdict.observers = Some(consumer.base.observers.clone());
+                Box::new(verdict)
+            }),
+        };
+        let entry = entry.map(|entry| entry.on_attempt(delivery.attempts.saturating_add(1)));
+        Self { entry, decision: delivery.decision, acker: delivery.acker }
+    }
+
+    /// The entry, if it is to wait for earlier ones of its key. A dead letter that blocks its key is
+    /// what those are waiting for.
+    pub(super) fn in_line(&self) -> Option<&Entry> {
+        self.entry.as_ref().ok().filter(|entry| entry.key().is_some() && self.decision.is_none())
+    }
+
+    /// Returns whether the broker was told anything.
+    pub(super) async fn run(self, consumer: &Shared, places: &Arc<Places>) -> bool {
+        let Self { entry, decision, acker } = self;
+        let holds_keys = consumer.subscription.order.is_some()
+            && consumer.subscriber.key_order() == KeyOrder::OneReplica;
+        let outcome = match entry {
+            Ok(entry) if holds_keys && entry.key().is_some() => {
+                let kept = Box::pin(line::keep(consumer, places, entry, decision, acker));
+                return kept.await.is_some_and(|settled| consumer.note_settled(settled));
+            }
+            _ if decision == Some(Decision::Discard) => {
+                return consumer.note_settled(acker.ack().await);
+            }
+            Ok(entry) => consumer.verdict(places, entry).await,
+            Err(verdict) => Some(*verdict),
+        };
+        let Some(outcome) = outcome else { return false };
+        let cause = outcome.cause.clone();
+        consumer.note_settled(outcome.settle(|disposition| tell(acker, disposition, cause)).await)
+    }
+}
+
+pub(super) async fn tell(
+    acker: Box<dyn Acker>,
+    disposition: Disposition,
+    cause: Option<Cause>,
+) -> Result<(), Error> {
+    match (disposition, cause) {
+        (Disposition::Ack, _) => acker.ack().await,
+        (Disposition::Delay(wait), Some(cause)) => acker.delay(wait, &cause).await,
+        (Disposition::Reject, Some(cause)) => acker.reject(&cause).await,
+        _ => acker.requeue().await,
+    }
+}
+
+impl Shared {
+    pub(crate) fn decode(&self, message: &RawMessage) -> Result<Entry, EntryError> {
+        match self.plain_json.iter().find(|(pattern, _)| covers(pattern, &message.topic)) {
+            Some((_, reader)) => caught(|| reader.entry(message)).unwrap_or_else(|panic| {
+                let problem = printable(&panic.to_string());
+                Err(EntryError::Message { format: "readable", problem })
+            }),
+            None => message.entry(),
+        }
+    }
+
+    /// Runs the entry through the layers, unless the flow ends before it gets a place.
+    pub(super) async fn verdict(
+        &self,
+        places: &Arc<Places>,
+        entry: Entry,
+    ) -> Option<DeliveryOutcome> {
+        let Ok(outcome) = places.take_turn(self.service.clone().oneshot(entry)).await?;
+        Some(outcome)
+    }
+
+    fn note_settled(&self, settled: Result<(), Error>) -> bool {
+        let group = &self.subscription.group;
+        let warn = |error: &Error| {
+            tracing::warn!(group, %error, "a message was not settled, and will be delivered again");
+        };
+        settled.inspect_err(warn).is_ok()
+    }
+}

@@ -1,0 +1,113 @@
+//! A relay's outlet: batches to a broker, with a pause while it is down.
+
+use std::{sync::Arc, time::Duration};
+
+use sendoff_outbox::{
+    Backoff, Entry, Error, Measurement, Metrics, PollPhase, PublishError, Publisher,
+    internal::{Operation, messaging_span},
+};
+use tokio::{task::JoinSet, time::Instant};
+
+use crate::{
+    relay::Shared,
+    session::Outlet,
+    window::{Strand, Window},
+};
+
+const CONCURRENT_PUBLISHES: usize = 4;
+const OUTAGE: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
+
+struct Published {
+    strands: Vec<Strand>,
+    entries: Vec<Entry>,
+    results: Vec<Result<(), PublishError>>,
+}
+
+pub(crate) struct Publishing<'a> {
+    relay: &'a Shared,
+    publisher: &'a Arc<dyn Publisher>,
+    calls: JoinSet<Published>,
+    paused_until: Option<Instant>,
+}
+
+impl<'a> Publishing<'a> {
+    pub(crate) fn new(relay: &'a Shared, publisher: &'a Arc<dyn Publisher>) -> Self {
+        Self { relay, publisher, calls: JoinSet::new(), paused_until: None }
+    }
+}
+
+impl Outlet for Publishing<'_> {
+    fn start(&mut self, window: &mut Window) {
+        self.paused_until.take_if(|until| *until <= Instant::now());
+        let limit = self.relay.policy.batch_size.div_ceil(CONCURRENT_PUBLISHES);
+        // After a timeout, the link may just be too slow for several at once.
+        let most = if self.relay.publishes.failures() > 0 { 1 } else { CONCURRENT_PUBLISHES };
+        while self.paused_until.is_none() && self.calls.len() < most {
+            let (strands, entries) = window.start_batch(limit);
+            if entries.is_empty() {
+                break;
+            }
+            let (publisher, metrics) = (self.publisher.clone(), self.relay.metrics.clone());
+            self.calls.spawn(async move {
+                let results = publish(&*publisher, &entries, &metrics).await;
+                Published { strands, entries, results }
+            });
+        }
+    }
+
+    async fn finish(&mut self, window: &mut Window) -> Result<bool, Error> {
+        let Some(joined) = self.calls.join_next().await else {
+            return std::future::pending().await;
+        };
+        let Published { strands, entries, results } =
+            joined.map_err(|panic| Error::backend("the publisher", panic))?;
+        let outage = results.iter().find_map(|result| match result {
+            Err(PublishError::Unavailable(cause)) => Some(cause.clone()),
+            _ => None,
+        });
+        window.finish_batch(strands.into_iter().zip(&entries).zip(results));
+        let publishes = &self.relay.publishes;
+        match &outage {
+            Some(cause) if self.paused_until.is_none() => {
+                tracing::warn!(cause, "the broker is unavailable; entries wait");
+                publishes.fail(cause);
+                self.paused_until = Some(Instant::now() + OUTAGE.delay(publishes.failures()));
+            }
+            Some(_) => {}
+            None => publishes.pass(),
+        }
+        Ok(outage.is_none())
+    }
+
+    fn paused_until(&self) -> Option<Instant> {
+        self.paused_until
+    }
+}
+
+/// One call of the publisher, timed, with a span for each entry that belongs to a trace.
+async fn publish(
+    publisher: &dyn Publisher,
+    entries: &[Entry],
+    metrics: &Metrics,
+) -> Vec<Result<(), PublishError>> {
+    let began = Instant::now();
+    let spans: Vec<_> = (entries.iter().enumerate())
+        .filter(|(_, entry)| entry.observability().traceparent().is_some())
+        .map(|(index, entry)| (index, messaging_span(Operation::Send(entry))))
+        .collect();
+
+    let mut results = publisher.publish(entries).await;
+    results.resize_with(entries.len(), || {
+        Err(PublishError::Unavailable("the publisher gave no result".into()))
+    });
+
+    for (index, span) in spans {
+        // An exporter ends a span at its last exit.
+        span.in_scope(|| {
+            span.record("otel.status_code", results[index].is_err().then_some("error"))
+        });
+    }
+    metrics
+        .record(Measurement::PollDuration { phase: PollPhase::Publish, duration: began.elapsed() });
+    results
+}

@@ -1,0 +1,117 @@
+//! Entries that are due later.
+
+use std::time::{Duration, SystemTime};
+
+use sendoff::{Entry, Error};
+use sendoff_tests::{Recorder, Running, World, models, step, until};
+
+const HOUR: Duration = Duration::from_secs(3600);
+
+fn after(wait: Duration, n: usize) -> Entry {
+    Entry::builder(&step("k", n)).deliver_at(SystemTime::now() + wait).build().unwrap()
+}
+
+#[tokio::test]
+async fn it_leaves_when_due_and_its_key_passes_it_until_then() {
+    let (world, broker) = (World::new().await, Recorder::default());
+    let relay = Running::relay(world.relay(&broker)).await;
+    let (soon, later) = (after(Duration::from_secs(2), 0), after(HOUR, 1));
+    world.commit_entries(&[soon.clone(), later.clone(), after(Duration::ZERO, 2)]).await;
+    world
+        .execute(
+            r#"SELECT emit('step', '{"key":"k","n":3}', deliver_at => now() + interval '2.1 s')"#,
+        )
+        .await;
+    broker.reach(2).await;
+    assert!(SystemTime::now() >= soon.deliver_at().unwrap());
+    relay.reach([0, 3, 0]).await;
+    assert_eq!(broker.steps(), [step("k", 2), step("k", 0), step("k", 3)]);
+    let waiting = "SELECT id FROM outbox WHERE state = 'pending' AND next_attempt_at > now()";
+    assert_eq!(world.column::<String>(waiting).await, [later.id()]);
+}
+
+#[tokio::test]
+async fn it_can_be_cancelled_in_a_transaction_until_it_is_due() {
+    let (world, broker) = (World::new().await, Recorder::default());
+    let (pool, outbox) = (world.pool().await, &world.outbox);
+    let mut tx = pool.begin().await.unwrap();
+    let tokens = outbox.emit_entries(&mut tx, &[0, 1, 2, 3].map(|n| after(HOUR, n))).await.unwrap();
+    tx.commit().await.unwrap();
+
+    let mut tx = pool.begin().await.unwrap();
+    assert!(outbox.cancel(&mut tx, &tokens[0]).await.unwrap());
+    tx.commit().await.unwrap();
+    assert!(world.value::<bool>(&format!("SELECT cancel('{}')", tokens[1])).await);
+    world.execute("UPDATE scheduled SET deliver_at = now()").await;
+
+    // A cancellation that is still open holds back its entry alone, and its rollback lets that go.
+    let mut undecided = pool.begin().await.unwrap();
+    assert!(outbox.cancel(&mut undecided, &tokens[2]).await.unwrap());
+    let _relay = Running::relay(world.relay(&broker)).await;
+    broker.reach(1).await;
+    undecided.rollback().await.unwrap();
+    broker.reach(2).await;
+    assert_eq!(broker.steps(), [step("k", 3), step("k", 2)]);
+    for token in &tokens {
+        assert!(!outbox.cancel(&mut pool.begin().await.unwrap(), token).await.unwrap());
+    }
+}
+
+#[tokio::test]
+async fn many_that_wait_are_not_read_and_many_that_are_due_keep_their_order() {
+    let (world, broker) = (World::new().await, Recorder::default());
+    let schedule = |count, wait| {
+        format!(
+            "SELECT count(emit('step', json_build_object('key', 'k' || n % 100, 'n', n), 'k' || n % 100,
+                               deliver_at => now() + interval '{wait}'))
+             FROM generate_series(1, {count}) n"
+        )
+    };
+    world.execute(&schedule(20_000, "1 day")).await;
+    let plan = "EXPLAIN (ANALYZE, BUFFERS, FORMAT YAML) SELECT release_due('epoch', 0)";
+    let client = world.client().await;
+    client.batch_execute(plan).await.unwrap();
+    let plan: String = client.query_one(plan, &[]).await.unwrap().get(0);
+    let pages = plan.split("Shared Hit Blocks: ").nth(1).unwrap().lines().next().unwrap();
+    assert!(pages.parse::<u32>().unwrap() < 20, "{plan}");
+
+    world.execute(&schedule(6_000, "2 s")).await;
+    let _relay = Running::relay(world.relay(&broker)).await;
+    broker.reach(6_000).await;
+    let written = Vec::from_iter((1..=6_000).map(|n| step(&format!("k{}", n % 100), n)));
+    sendoff_tests::assert_all_arrived_in_key_order(&written, &broker.steps());
+}
+
+#[tokio::test]
+async fn an_id_that_is_taken_loses_no_entry() {
+    let (world, pool) = (World::new().await, World::new().await.pool().await);
+    let with_id = |id, wait| {
+        Entry::raw("t", "{}").id(id).deliver_at(SystemTime::now() + wait).build().unwrap()
+    };
+    world.commit_entries(&[with_id("journal", Duration::ZERO), with_id("waiting", HOUR)]).await;
+    for id in ["journal", "waiting"] {
+        let again =
+            world.outbox.emit_entry(&mut pool.begin().await.unwrap(), with_id(id, HOUR)).await;
+        assert!(matches!(again, Err(Error::DuplicateId)), "{again:?}");
+    }
+
+    world.commit_entries(&[with_id("waiting", Duration::ZERO)]).await;
+    world.execute("UPDATE scheduled SET deliver_at = now()").await;
+    let _relay = Running::relay(world.relay(&Recorder::default())).await;
+    let told = "SELECT count(*) FROM outbox WHERE last_error = 'another entry has taken its id'";
+    until("it says why it waits", async || world.value::<i64>(told).await == 1).await;
+}
+
+#[tokio::test]
+async fn a_projection_sees_it_when_due_unless_it_runs_inline() {
+    let world = World::new().await;
+    let _projection = Running::coordinator(world.coordinator(models::reduced()).await).await;
+    world.commit_entries(&[after(HOUR, 0), after(Duration::from_millis(300), 1)]).await;
+    until("it is applied", async || world.model().await == models::fold(&[step("k", 1)])).await;
+
+    let world = World::new().await;
+    let (_coordinator, outbox) = world.inline(models::reduced()).await;
+    let refused =
+        outbox.emit_entry(&mut world.pool().await.begin().await.unwrap(), after(HOUR, 0)).await;
+    assert!(refused.unwrap_err().to_string().contains("cannot be scheduled"));
+}
