@@ -25,7 +25,8 @@ pub use sendoff_consumer::{
     BatchResult, Breaker, Catalog, Cause, ClaimPolicy, Consumer, ConsumerBase, ConsumerBaseBuilder,
     ConsumerBuilder, ConsumerHandle, DeadLetter, Decision, DeliveryOutcome, Disposition,
     HandlerService, Message, Middleware, OnDeadLetter, Permanent, PermanentError, Reason,
-    RetryAfter, RetryAfterError, RetryPolicy, Settled, SettlementResult, layers, projection::Tx,
+    RetryAfter, RetryAfterError, RetryPolicy, Settled, SettlementResult, layers,
+    projection::{Tx, with_state},
 };
 #[cfg(feature = "memory")]
 pub use sendoff_memory as memory;
@@ -56,7 +57,7 @@ pub mod projection {
     pub use sendoff_consumer::projection::{
         Coordinator, CoordinatorBuilder, CoordinatorHandle, Fault, InlineProjection, Phase,
         Projection, ProjectionStatus, RebuildRequest, RebuildStatus, Rebuilding, Reducer,
-        ResetHook, SideEffects, Strategy, Tx, TxHandler,
+        ResetHook, SideEffects, Strategy, Tx, TxHandler, WithState,
     };
 }
 

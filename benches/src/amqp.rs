@@ -73,18 +73,19 @@ impl Amqp {
         Ok(rate(entries.len(), began))
     }
 
+    pub(crate) async fn deliveries(&self) -> Result<lapin::Consumer> {
+        self.channel.basic_qos(PREFETCH, Default::default()).await?;
+        Ok(self
+            .channel
+            .basic_consume(QUEUE.into(), "".into(), Default::default(), Default::default())
+            .await?)
+    }
+
     /// The rate of consuming the queue, with one ack for all that have arrived together. The bodies
     /// are checked afterwards.
     pub(crate) async fn consume(&self) -> Result<f64> {
         let (began, mut bodies) = (Instant::now(), Vec::with_capacity(ENTRIES));
-        self.channel.basic_qos(PREFETCH, Default::default()).await?;
-        let consumer = self.channel.basic_consume(
-            QUEUE.into(),
-            "".into(),
-            Default::default(),
-            Default::default(),
-        );
-        let mut chunks = consumer.await?.take(ENTRIES).ready_chunks(PREFETCH.into());
+        let mut chunks = self.deliveries().await?.take(ENTRIES).ready_chunks(PREFETCH.into());
         while let Some(chunk) = chunks.next().await {
             let chunk = chunk.into_iter().collect::<Result<Vec<_>, _>>()?;
             let last = chunk.last().context("an empty chunk")?.delivery_tag;

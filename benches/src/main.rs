@@ -5,11 +5,13 @@ mod database;
 mod rows;
 mod workload;
 
+use std::num::NonZeroUsize;
+
 use anyhow::{Result, ensure};
 use clap::Parser;
 use serde::Serialize;
 
-use crate::rows::{ROWS, Row};
+use crate::rows::{ROUNDS, ROWS, Row};
 
 #[derive(Parser)]
 #[command(name = "./dev bench")]
@@ -17,6 +19,9 @@ struct Args {
     /// Print one JSON object per row
     #[arg(long)]
     json: bool,
+    /// Take the median of this many rounds, for a quick look; not for the `emit` rows
+    #[arg(long, value_name = "N")]
+    rounds: Option<NonZeroUsize>,
     /// The rows to run [default: all]
     names: Vec<String>,
 }
@@ -37,6 +42,9 @@ async fn main() -> Result<()> {
         std::env::var_os("SENDOFF_DEV_DIR").is_some(),
         "this erases its servers' data; run `./dev bench`"
     );
+    if let Some(rounds) = args.rounds {
+        ROUNDS.get_or_init(|| rounds.get());
+    }
     let known: Vec<_> = ROWS.iter().map(|row| row.name).collect();
     for name in &args.names {
         ensure!(

@@ -8,9 +8,14 @@ use tower::{Layer, Service, ServiceBuilder, util::BoxCloneSyncService};
 
 use crate::{
     Claimer, DeliveryOutcome, RetryPolicy,
-    layers::{ClaimLayer, ContextLayer, GuardLayer, RetryLayer, Shared, claim::ClaimSettings},
+    layers::{
+        ClaimLayer, ContextLayer, GuardLayer, Guarded, RetryLayer, Retrying, Shared,
+        claim::ClaimSettings,
+    },
     settlement::{Observer, Observers},
 };
+
+pub(crate) type Delivering = BoxCloneSyncService<Entry, DeliveryOutcome, Infallible>;
 
 /// The tower layer that makes a handler safe to deliver to at least once.
 ///
@@ -48,6 +53,25 @@ impl ConsumerBase {
     pub fn claim_layer(&self) -> ClaimLayer {
         self.claim.clone()
     }
+
+    pub(crate) fn stack<C, S>(&self, claim: C, handler: S) -> Delivering
+    where
+        C: Layer<Retrying<Guarded<S>>>,
+        C::Service: Service<Entry, Response = DeliveryOutcome, Error = Infallible, Future: Send>
+            + Clone
+            + Send
+            + Sync
+            + 'static,
+    {
+        let observers = self.observers.clone();
+        let stack = ServiceBuilder::new()
+            .map_response(move |outcome| DeliveryOutcome { observers: Some(observers), ..outcome })
+            .layer(ContextLayer::new(&self.observers.group))
+            .layer(claim)
+            .layer(self.retry.clone())
+            .layer(GuardLayer::new(self.timeout));
+        BoxCloneSyncService::new(stack.service(handler))
+    }
 }
 
 impl<S> Layer<S> for ConsumerBase
@@ -59,14 +83,7 @@ where
     type Service = BoxCloneSyncService<Entry, DeliveryOutcome, Infallible>;
 
     fn layer(&self, handler: S) -> Self::Service {
-        let observers = self.observers.clone();
-        let stack = ServiceBuilder::new()
-            .map_response(move |outcome| DeliveryOutcome { observers: Some(observers), ..outcome })
-            .layer(ContextLayer::new(&self.observers.group))
-            .layer(self.claim_layer())
-            .layer(self.retry.clone())
-            .layer(GuardLayer::new(self.timeout));
-        BoxCloneSyncService::new(stack.service(Shared::new(handler)))
+        self.stack(self.claim_layer(), Shared::new(handler))
     }
 }
 

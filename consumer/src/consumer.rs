@@ -1,5 +1,4 @@
 use std::{
-    convert::Infallible,
     fmt,
     sync::{
         Arc,
@@ -11,16 +10,15 @@ use std::{
 use sendoff_outbox::{
     Check,
     Condition::Degraded,
-    Entry, Error, Health, PlainJson,
+    Error, Health, PlainJson,
     internal::{Probe, Running},
 };
 use tokio::sync::watch;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
-use tower::util::BoxCloneSyncService;
 
 use crate::{
-    Claimer, ConsumerBase, ConsumerBuilder, DeadLetter, Decision, DeliveryOutcome, Subscriber,
-    Subscription, dispatch, handlers::Router,
+    Claimer, ConsumerBase, ConsumerBuilder, DeadLetter, Decision, Subscriber, Subscription,
+    base::Delivering, dispatch, handlers::Router,
 };
 
 /// The most bytes of dead letters that one look returns.
@@ -33,7 +31,10 @@ pub struct Consumer(pub(crate) Arc<Shared>);
 
 pub(crate) struct Shared {
     pub(crate) base: ConsumerBase,
-    pub(crate) service: BoxCloneSyncService<Entry, DeliveryOutcome, Infallible>,
+    pub(crate) service: Delivering,
+    /// A handler's transaction is its own claim. A lease adds only the count of crashes, which a first
+    /// delivery cannot have had.
+    pub(crate) unleased_service: Delivering,
     pub(crate) router: Arc<Router>,
     pub(crate) plain_json: Vec<(String, PlainJson)>,
     pub(crate) subscriber: Arc<dyn Subscriber>,

@@ -103,6 +103,8 @@ pub struct Delivery {
     pub content: Content,
     /// The attempts that it had spent when it was last delayed.
     pub attempts: u32,
+    /// Whether a process may have had it before, and died.
+    pub is_redelivery: bool,
     /// Under [`KeyOrder::OneReplica`], a dead letter that blocks its key comes back past all other
     /// messages, with what a person has decided about it.
     pub decision: Option<Decision>,

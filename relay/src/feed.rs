@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use sendoff_outbox::{
     Entry, Error, Metrics,
-    internal::{FollowerSettings, Read},
+    internal::{FollowerSettings, Read, Tenure},
 };
 use tokio::sync::mpsc;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
@@ -17,6 +17,9 @@ use crate::{
     upkeep,
     window::{Answer, Strand, Window},
 };
+
+/// More than a process handles between reading entries and saving that it has.
+const UNSAVED_OFFERS: u64 = 1000;
 
 /// What a [`Feed`] follows, and how.
 pub struct FeedSettings {
@@ -42,6 +45,8 @@ pub struct Feed {
 
 /// Answers one offer. Dropping it asks for the entry again.
 pub struct Reply {
+    /// Whether an earlier holder of the lease may have been offered the entry.
+    pub is_redelivery: bool,
     strand: Option<Strand>,
     answers: mpsc::UnboundedSender<(Strand, Answer)>,
 }
@@ -70,11 +75,12 @@ impl Feed {
         let (group, stopped) = (Shared::new(store, follower, policy), stop.clone());
         let follow = async move {
             let (group, stop, offers) = (&group, &stopped, &sender);
-            let lead = |tenure| async move {
+            let lead = |tenure: Tenure| async move {
                 // What was offered is stale after this, which the consumer learns from the feed's end.
                 let _one_tenure = stop.drop_guard_ref();
                 let (sender, answers) = mpsc::unbounded_channel();
-                let outlet = Offering { offers, sender, answers, room: prefetch };
+                let doubtful = tenure.lease.reclaimed + UNSAVED_OFFERS;
+                let outlet = Offering { offers, sender, answers, room: prefetch, doubtful };
                 tokio::select! {
                     result = session::run(group, outlet, tenure, stop) => result,
                     never = upkeep::keep_pruning(group) => match never {},
@@ -116,6 +122,8 @@ struct Offering<'a> {
     sender: mpsc::UnboundedSender<(Strand, Answer)>,
     answers: mpsc::UnboundedReceiver<(Strand, Answer)>,
     room: usize,
+    /// How many more offers the last holder of the lease may have made too.
+    doubtful: u64,
 }
 
 impl Offering<'_> {
@@ -136,7 +144,11 @@ impl Outlet for Offering<'_> {
         {
             self.room -= entries.len();
             for (strand, entry) in strands.into_iter().zip(entries) {
-                let reply = Reply { strand: Some(strand), answers: self.sender.clone() };
+                let is_held = window.is_held(&strand);
+                let is_redelivery = is_held || self.doubtful > 0;
+                self.doubtful = self.doubtful.saturating_sub((!is_held).into());
+                let reply =
+                    Reply { is_redelivery, strand: Some(strand), answers: self.sender.clone() };
                 // If the feed was dropped, this task is about to be aborted.
                 let _ = self.offers.send((entry, reply));
             }

@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// Changes gather for this long, so that reading and confirming a batch is one write.
-const SAVE_DELAY: Duration = Duration::from_millis(10);
+const SAVE_DELAY: Duration = Duration::from_millis(25);
 /// How soon a person's retry or discard is noticed.
 const DUE_INTERVAL: Duration = Duration::from_secs(1);
 /// How long a full window may keep the journal waiting before crowding keys are held.

@@ -210,6 +210,7 @@ impl Flow {
         Ok(Delivery {
             content: Content::Raw(message.raw),
             attempts: message.attempts,
+            is_redelivery: true,
             decision: None,
             acker,
         })

@@ -27,7 +27,7 @@ pub(crate) struct Link {
     /// `None` if the process has no crypto provider.
     tls: Option<ClientConfig>,
     requires_tls: bool,
-    timeout: Duration,
+    pub(crate) timeout: Duration,
     /// The server's name for errors, without credentials.
     pub(crate) server: String,
     reachable: Probe,
@@ -143,7 +143,8 @@ impl Link {
                 .ping_interval(PING_INTERVAL)
                 .connection_timeout(self.timeout / 2)
                 .request_timeout(Some(self.timeout));
-        let options = if self.requires_tls { options.require_tls(true) } else { options.tls_optional() };
+        let options =
+            if self.requires_tls { options.require_tls(true) } else { options.tls_optional() };
         // The client panics if the server asks for TLS and there is no provider.
         let connected = AssertUnwindSafe(options.connect(&self.servers[..])).catch_unwind().await;
         let panicked =

@@ -1,45 +1,31 @@
-use std::{collections::HashMap, error::Error as _};
+use std::{collections::HashMap, slice};
 
 use async_nats::{
-    HeaderMap, HeaderValue, header,
-    jetstream::{
-        self, Context, ErrorCode,
-        context::{PublishAckFuture, PublishErrorKind},
-    },
+    Client, HeaderMap, HeaderValue, Subject, connection::State, header, jetstream::ErrorCode,
 };
 use async_trait::async_trait;
+use bytes::Bytes;
+use futures_util::{StreamExt, future::try_join_all};
 use sendoff_outbox::{
     Check, Entry, Error, Format, PublishError, Publisher,
-    internal::{describe, is_pattern},
+    internal::{is_pattern, printable},
 };
 use serde_json::json;
+use tokio::time::timeout;
 
 use crate::{Nats, subjects};
 
 /// Room for the headers that a dead letter gains.
 const HEADROOM: usize = 2048;
 
+type Outcome = Result<(), PublishError>;
+
 #[async_trait]
 impl Publisher for Nats {
-    async fn publish(&self, entries: &[Entry]) -> Vec<Result<(), PublishError>> {
-        let mut results = match self.0.link.call(|context| self.publish_all(context, entries)).await
-        {
-            Ok(results) => results,
-            Err(error) => {
-                return vec![Err(PublishError::Unavailable(error.to_string())); entries.len()];
-            }
-        };
-        // Nothing answers either while a stream is without its leader, or still starting.
-        let mut verdicts = HashMap::new();
-        for (entry, result) in entries.iter().zip(&mut results) {
-            if *result == Err(PublishError::Unroutable) {
-                if !verdicts.contains_key(entry.topic()) {
-                    verdicts.insert(entry.topic(), self.why_unanswered(entry.topic()).await);
-                }
-                *result = Err(verdicts[entry.topic()].clone());
-            }
-        }
-        results
+    async fn publish(&self, entries: &[Entry]) -> Vec<Outcome> {
+        let outage =
+            |error: Error| vec![Err(PublishError::Unavailable(error.to_string())); entries.len()];
+        self.publish_all(entries).await.unwrap_or_else(outage)
     }
 
     fn is_durable(&self) -> bool {
@@ -52,36 +38,61 @@ impl Publisher for Nats {
 }
 
 impl Nats {
-    async fn publish_all(
-        &self,
-        context: &Context,
-        entries: &[Entry],
-    ) -> Result<Vec<Result<(), PublishError>>, Error> {
-        let (limit, mut acks) = (context.client().max_payload(), Vec::with_capacity(entries.len()));
-        for entry in entries {
-            acks.push(self.send(context, entry, limit).await);
+    async fn publish_all(&self, entries: &[Entry]) -> Result<Vec<Outcome>, Error> {
+        let link = &self.0.link;
+        if link.call(|context| self.send(context.client(), entries)).await?.is_ok() {
+            return Ok(vec![Ok(()); entries.len()]);
         }
-        let mut results = Vec::with_capacity(acks.len());
-        for ack in acks {
-            let result = match ack {
-                // A repeat within the duplicate window is acknowledged too.
-                Ok(ack) => ack.await.map(drop).map_err(classify),
-                Err(error) => Err(error),
-            };
-            if let Err(PublishError::Unavailable(problem)) = result {
-                return Err(self.0.link.unreachable(problem));
+        // An ack does not say whose it is, so each goes again alone. The stream knows those that it has.
+        let alone = link.call(|context| {
+            try_join_all(
+                entries.iter().map(|entry| self.send(context.client(), slice::from_ref(entry))),
+            )
+        });
+        let (mut outcomes, mut verdicts) = (alone.await?, HashMap::new());
+        for (entry, outcome) in entries.iter().zip(&mut outcomes) {
+            if *outcome == Err(PublishError::Unroutable) {
+                if !verdicts.contains_key(entry.topic()) {
+                    verdicts.insert(entry.topic(), self.why_unanswered(entry.topic()).await?);
+                }
+                *outcome = Err(verdicts[entry.topic()].clone());
             }
-            results.push(result);
         }
-        Ok(results)
+        Ok(outcomes)
     }
 
-    async fn send(
+    /// Returns the first failure, if any. One inbox takes all the acks, which costs client and server
+    /// much less than one for each.
+    async fn send(&self, client: Client, entries: &[Entry]) -> Result<Outcome, Error> {
+        let (link, inbox) = (&self.0.link, Subject::from(client.new_inbox()));
+        if client.connection_state() != State::Connected {
+            return Err(link.unreachable("the connection is down"));
+        }
+        let mut acks =
+            client.subscribe(inbox.clone()).await.map_err(|error| link.unreachable(error))?;
+        for entry in entries {
+            let (subject, headers, body) = match self.message(entry, client.max_payload()) {
+                Ok(message) => message,
+                Err(error) => return Ok(Err(error)),
+            };
+            let sent = client.publish_with_reply_and_headers(subject, inbox.clone(), headers, body);
+            sent.await.map_err(|error| link.unreachable(error))?;
+        }
+        let stored = async {
+            for _ in entries {
+                read_ack(&acks.next().await.ok_or(PublishError::Unroutable)?.payload)?;
+            }
+            Ok(())
+        };
+        // A plain subscriber of a subject without a stream keeps the server from saying that none answers.
+        Ok(timeout(link.timeout / 2, stored).await.unwrap_or(Err(PublishError::Unroutable)))
+    }
+
+    fn message(
         &self,
-        context: &Context,
         entry: &Entry,
         limit: usize,
-    ) -> Result<PublishAckFuture, PublishError> {
+    ) -> Result<(String, HeaderMap, Bytes), PublishError> {
         let route = self.route(entry.topic());
         if !subjects::is_valid(&route.subject) || is_pattern(&route.subject) {
             let rule = "its subject is not words between single dots; give its topic another route";
@@ -104,35 +115,39 @@ impl Nats {
         for (name, value) in encoded.headers {
             headers.insert(name, HeaderValue::from_lossy(&value));
         }
-        context
-            .publish_with_headers(route.subject, headers, encoded.body.into())
-            .await
-            .map_err(classify)
+        Ok((route.subject, headers, encoded.body.into()))
     }
 
-    async fn why_unanswered(&self, topic: &str) -> PublishError {
+    /// Nothing answers either while a stream is without its leader, or still starting.
+    async fn why_unanswered(&self, topic: &str) -> Result<PublishError, Error> {
         let subject = json!({ "subject": self.route(topic).subject });
-        match self.0.link.request("STREAM.NAMES".to_owned(), Some(&subject)).await {
-            Ok(Some(answer)) if answer["total"] == 0 => PublishError::Unroutable,
-            Ok(_) => PublishError::Refused("its stream does not answer".to_owned()),
-            Err(error) => PublishError::Unavailable(error.to_string()),
-        }
+        Ok(match self.0.link.request("STREAM.NAMES".to_owned(), Some(&subject)).await? {
+            Some(answer) if answer["total"] == 0 => PublishError::Unroutable,
+            _ => PublishError::Refused(
+                "its stream does not answer, or the user may not publish there".to_owned(),
+            ),
+        })
     }
 }
 
-fn classify(error: jetstream::context::PublishError) -> PublishError {
-    let refusal = error.source().and_then(|source| source.downcast_ref::<jetstream::Error>());
-    match (error.kind(), refusal.map(jetstream::Error::error_code)) {
-        (PublishErrorKind::StreamNotFound, _) => PublishError::Unroutable,
-        (PublishErrorKind::MaxPayloadExceeded, _)
-        | (
-            _,
-            Some(
-                ErrorCode::STREAM_MESSAGE_EXCEEDS_MAXIMUM
-                | ErrorCode::STREAM_HEADER_EXCEEDS_MAXIMUM,
-            ),
-        ) => PublishError::Invalid(describe(&error)),
-        (_, Some(_)) => PublishError::Refused(describe(&error)),
-        (_, None) => PublishError::Unavailable(describe(&error)),
+/// Only what a stream says is a success. A repeat within its duplicate window is one too.
+fn read_ack(answer: &[u8]) -> Outcome {
+    #[derive(serde::Deserialize)]
+    struct Ack {
+        error: Option<async_nats::jetstream::Error>,
+        #[serde(default)]
+        seq: u64,
+    }
+
+    match serde_json::from_slice(answer) {
+        Ok(Ack { error: None, seq: 1.. }) => Ok(()),
+        Ok(Ack { error: Some(error), .. }) => Err(match error.error_code() {
+            ErrorCode::STREAM_MESSAGE_EXCEEDS_MAXIMUM
+            | ErrorCode::STREAM_HEADER_EXCEEDS_MAXIMUM => {
+                PublishError::Invalid(printable(&error.to_string()))
+            }
+            _ => PublishError::Refused(printable(&error.to_string())),
+        }),
+        _ => Err(PublishError::Unroutable),
     }
 }

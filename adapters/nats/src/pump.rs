@@ -180,7 +180,10 @@ impl Pump {
         Ok(subjects::contains(&wanted.subjects, &pulled.subject))
     }
 
-    fn deliver(&self, (tag, Pulled { subject, mut message, .. }): (Tag, Pulled)) {
+    fn deliver(
+        &self,
+        (tag, Pulled { subject, mut message, is_first_delivery, .. }): (Tag, Pulled),
+    ) {
         if message.topic.is_empty() {
             let prefix = self.holdings.broker.0.settings.prefix.as_str();
             let routed = self.topics.iter().find(|(routed, _)| *routed == *subject);
@@ -194,6 +197,7 @@ impl Pump {
         let _ = self.deliveries.send(Delivery {
             content: Content::Raw(message),
             attempts,
+            is_redelivery: !is_first_delivery,
             decision: decision.filter(|_| tag.0 == AGAIN),
             acker: Box::new(acker),
         });

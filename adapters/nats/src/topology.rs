@@ -91,7 +91,8 @@ impl Nats {
         // Replicas that start together would overwrite each other's subjects.
         let lock = self.lock("setup".to_owned()).await?;
         let aside = &names.again.stream;
-        self.stream(aside, json!({ "retention": "workqueue", "subjects": [format!("{aside}.>")] })).await?;
+        self.stream(aside, json!({ "retention": "workqueue", "subjects": [format!("{aside}.>")] }))
+            .await?;
         let again = json!({ "deliver_policy": "all", "filter_subject": names.again_subject });
         self.put_consumer(&names.again, self.consumer(&names.again).await?, again, None).await?;
         if names.is_existing {
@@ -121,7 +122,8 @@ impl Nats {
             "the group has too many topics for NATS; use a wildcard, or several groups",
         )?;
         let policy = if subscription.start == Some(Start::Beginning) { "all" } else { "new" };
-        let has_filter_lists = self.server_is(|client| client.is_server_compatible(2, 10, 0)).await?;
+        let has_filter_lists =
+            self.server_is(|client| client.is_server_compatible(2, 10, 0)).await?;
         let settings = |subjects: &[String]| {
             let (one, several) = match subjects {
                 [one] if !is_pattern(one) => (one.as_str(), None),
@@ -144,15 +146,19 @@ impl Nats {
             stream["subjects"] = json!(without_overlap([taken, all.clone()].concat())?);
             self.0.link.request(format!("STREAM.UPDATE.{}", durable.stream), Some(&stream)).await?;
         }
-        self.put_consumer(durable, existing, settings(&all), most_pending)
-            .await?;
+        self.put_consumer(durable, existing, settings(&all), most_pending).await?;
         Ok(())
     }
 
     async fn main_stream(&self, name: &str) -> Result<Value, Error> {
         if self.0.settings.existing_stream.is_none() {
             // A stream must have some subject.
-            return self.stream(name, json!({ "retention": "interest", "subjects": [format!("{name}_unused")] })).await;
+            return self
+                .stream(
+                    name,
+                    json!({ "retention": "interest", "subjects": [format!("{name}_unused")] }),
+                )
+                .await;
         }
         let info = self.0.link.request(format!("STREAM.INFO.{name}"), None).await?;
         let missing = || Error::Config(format!("NATS has no stream `{name}`; create it first"));
@@ -166,7 +172,8 @@ impl Nats {
         if info.is_none() {
             (config["name"], config["storage"]) = (name.into(), "file".into());
             // A stream that is full refuses the new message, rather than dropping the oldest.
-            (config["discard"], config["num_replicas"]) = ("new".into(), self.replicas().await?.into());
+            (config["discard"], config["num_replicas"]) =
+                ("new".into(), self.replicas().await?.into());
             info = link.request(format!("STREAM.CREATE.{name}"), Some(&config)).await?;
         }
         Ok(info.ok_or_else(|| link.unreachable("it did not create a stream"))?["config"].take())

@@ -53,8 +53,11 @@ impl Connections {
             config.application_name("sendoff");
         }
         config.keepalives_idle(config.get_keepalives_idle().min(Duration::from_secs(60)));
-        let pool =
-            Pool::builder(Manager::new(config.clone(), connector.clone())).max_size(size).build();
+        let pool = Pool::builder(Manager::new(config.clone(), connector.clone()))
+            .max_size(size)
+            // The connection that was used last has its plans at hand.
+            .queue_mode(deadpool_postgres::QueueMode::Lifo)
+            .build();
         Ok(Self {
             server: server_name(&config),
             pool: pool.map_err(|error| Error::backend("PostgreSQL", error))?,

@@ -168,8 +168,15 @@ impl Deliveries for Flow {
         let ended =
             || Error::backend("PostgreSQL", "this replica no longer holds the group's lease");
         let (entry, reply) = self.0.next().await.ok_or_else(ended)?;
-        let (attempts, acker) = (entry.attempt() - 1, Box::new(Offered(reply)));
-        Ok(Delivery { content: Content::Entry(entry), attempts, decision: None, acker })
+        let (attempts, is_redelivery) = (entry.attempt() - 1, reply.is_redelivery);
+        let acker = Box::new(Offered(reply));
+        Ok(Delivery {
+            content: Content::Entry(entry),
+            attempts,
+            is_redelivery,
+            decision: None,
+            acker,
+        })
     }
 
     async fn stop_intake(&mut self) -> Result<(), Error> {

@@ -157,8 +157,9 @@ impl Line {
     async fn listen_on(&self, client: &Client) -> Result<Infallible, BoxError> {
         let listen = || timeout(self.connections.timeout, client.batch_execute("LISTEN sendoff"));
         listen().await??;
-        // Something may have committed while nobody listened.
+        // Either may have happened while nobody listened.
         self.wakeups.committed();
+        self.wakeups.released();
         loop {
             sleep(PING_INTERVAL).await;
             // Repeating it changes nothing, and shows whether the connection has gone silent.

@@ -1,8 +1,7 @@
 use std::{
-    collections::HashMap,
     convert::Infallible,
     fmt,
-    sync::{Arc, Mutex, OnceLock},
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
@@ -13,16 +12,15 @@ use sendoff_consumer::{
     internal::{Answer, Step, StepRunner, Steps},
     projection::{Database, Session, Tx},
 };
-use sendoff_outbox::{
-    Check, Entry, Error,
-    internal::{lock, within},
-};
+use sendoff_outbox::{Check, Entry, Error, internal::within};
 use tokio::time::sleep;
 use tokio_postgres::types::Type;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{PgDriver, Postgres, connection::Connections, rows::bigint, schema::literal};
+use crate::{PgDriver, Postgres, connection::Connections, rows::bigint};
 
+/// No key holds a space.
+const MARK_DONE: &str = "SELECT @schema@.mark_done(string_to_array($1, ' '), $2::float8, $3)::text";
 const PRUNE_INTERVAL: Duration = Duration::from_secs(60);
 const PRUNE_PAUSE: Duration = Duration::from_millis(10);
 const FULL_PRUNE_STEP: u64 = 5000;
@@ -36,8 +34,6 @@ struct Shared<D> {
     store: Postgres,
     pool: Box<dyn Database<D>>,
     mark_done: String,
-    /// The keys that this process has claimed, and whether a handler's transaction has marked each.
-    held: Mutex<HashMap<String, bool>>,
     tasks: OnceLock<(Steps, AbortOnDropHandle<Infallible>)>,
 }
 
@@ -46,10 +42,9 @@ impl<D: PgDriver> Inbox<D> {
     /// deadpool. Each `on_tx` handler takes one of its connections while it runs.
     pub fn new(store: &Postgres, pool: impl Database<D>) -> Self {
         Self(Arc::new(Shared {
-            mark_done: store.0.connections.schema.sql("SELECT @schema@.mark_done"),
+            mark_done: store.0.connections.schema.sql(MARK_DONE),
             store: store.clone(),
             pool: Box::new(pool),
-            held: Mutex::default(),
             tasks: OnceLock::new(),
         }))
     }
@@ -62,11 +57,6 @@ impl<D: PgDriver> Inbox<D> {
         };
         &self.0.tasks.get_or_init(start).0
     }
-
-    /// Forgets the key here, and says whether a transaction has marked it.
-    fn let_go(&self, ticket: &Ticket) -> bool {
-        lock(&self.0.held).remove(&ticket.key) == Some(true)
-    }
 }
 
 #[async_trait]
@@ -77,11 +67,7 @@ impl<D: PgDriver> Claimer for Inbox<D> {
         lease: Duration,
         tolerated: u32,
     ) -> Result<Claim, Error> {
-        let claim = self.steps().claim(ticket, lease, tolerated).await?;
-        if claim == Claim::Acquired {
-            lock(&self.0.held).insert(ticket.key.clone(), false);
-        }
-        Ok(claim)
+        self.steps().claim(ticket, lease, tolerated).await
     }
 
     async fn renew(&self, ticket: &Ticket, lease: Duration) -> Result<bool, Error> {
@@ -89,11 +75,11 @@ impl<D: PgDriver> Claimer for Inbox<D> {
     }
 
     async fn commit(&self, ticket: &Ticket, remember: Duration) -> Result<bool, Error> {
-        Ok(self.let_go(ticket) || self.steps().as_holder("commit", ticket, Some(remember)).await?)
+        self.steps().as_holder("commit", ticket, Some(remember)).await
     }
 
     async fn release(&self, ticket: &Ticket) -> Result<bool, Error> {
-        Ok(!self.let_go(ticket) && self.steps().as_holder("release", ticket, None).await?)
+        self.steps().as_holder("release", ticket, None).await
     }
 
     async fn note(&self, key: &str) -> Result<Option<String>, Error> {
@@ -132,30 +118,20 @@ impl<D: PgDriver> Claimer for Inbox<D> {
 impl<D: PgDriver> TxClaimer for Inbox<D> {
     type Driver = D;
 
-    async fn begin(&self) -> Result<Box<dyn Session<D>>, Error> {
-        self.0.pool.begin().await
-    }
-
-    async fn commit_with(
+    async fn begin(
         &self,
-        session: Box<dyn Session<D>>,
         keys: &[String],
         remember: Duration,
-    ) -> Result<bool, Error> {
-        let mut literals: Vec<_> = keys.iter().map(|key| literal(key)).collect();
-        // In the order in which claims lock them.
-        literals.sort_unstable();
-        let (call, seconds) = (&self.0.mark_done, remember.as_secs_f64());
-        let mark = format!("{call}(ARRAY[{}], {seconds})", literals.join(", "));
-        let committed = match session.commit_after(&mark).await {
-            Err(Error::LeaseLost) => false,
-            result => result.map(|()| true)?,
-        };
-        if committed || keys.len() == 1 {
-            let mut held = lock(&self.0.held);
-            keys.iter().for_each(|key| held.get_mut(key).into_iter().for_each(|it| *it = true));
-        }
-        Ok(committed)
+        patience: Duration,
+    ) -> Result<Option<Box<dyn Session<D>>>, Error> {
+        let mut sorted: Vec<_> = keys.iter().map(String::as_str).collect();
+        // So that two batches lock them in one order.
+        sorted.sort_unstable();
+        let (seconds, millis) =
+            (remember.as_secs_f64(), patience.as_millis().clamp(1, i32::MAX as u128));
+        let params = [sorted.join(" "), seconds.to_string(), millis.to_string()];
+        let (session, marked) = self.0.pool.begin_with(&self.0.mark_done, &params).await?;
+        Ok((marked.and_then(|count| count.parse().ok()) == Some(keys.len())).then_some(session))
     }
 
     async fn ingest(&self, tx: Tx<'_, D>, entries: &[Entry]) -> Result<(), Error> {

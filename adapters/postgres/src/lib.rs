@@ -30,6 +30,6 @@ mod url;
 
 #[cfg(feature = "sqlx")]
 pub use drivers::Sqlx;
-pub use drivers::{PgDriver, TokioPostgres};
+pub use drivers::{PgDriver, PrepareCached, TokioPostgres};
 pub use inbox::Inbox;
 pub use store::{Postgres, PostgresBuilder};

@@ -9,14 +9,6 @@ pub(crate) fn quote(identifier: &str) -> String {
     format!("\"{}\"", identifier.replace('"', "\"\""))
 }
 
-pub(crate) fn literal(text: &str) -> String {
-    format!("E'{}'", in_string(text))
-}
-
-fn in_string(text: &str) -> String {
-    text.replace('\\', "\\\\").replace('\'', "''")
-}
-
 /// The name of the schema that holds one outbox.
 #[derive(Clone, Debug)]
 pub(crate) struct Schema {
@@ -39,12 +31,13 @@ impl Schema {
 
     /// Fills in the placeholders of a statement or a migration.
     pub(crate) fn sql(&self, template: &str) -> String {
+        let in_string = self.quoted.replace('\\', "\\\\").replace('\'', "''");
         // Longer than any name, so that no name can end a function's body.
         let body_quote = format!("${}$", "_".repeat(64));
         let template = template.replace("@by_index@", BY_INDEX).replace("$$", &body_quote);
         let pieces =
             template.split("'@schema@").map(|piece| piece.replace("@schema@", &self.quoted));
-        pieces.collect::<Vec<_>>().join(&format!("E'{}", in_string(&self.quoted)))
+        pieces.collect::<Vec<_>>().join(&format!("E'{in_string}"))
     }
 
     /// The error for a schema that is `state`, such as "missing".

@@ -113,12 +113,19 @@ impl Deliveries for Flow {
             let delivery = delivery.map_err(|error| link.error(error))?;
             let (tag, is_way_back) =
                 (delivery.delivery_tag, queue == self.origin.plan.names.way_back);
+            let is_redelivery = delivery.redelivered;
             let (received, message) = Received::read(delivery, queue, &self.origin.plan.sources);
             let Annotations { attempts, wait, decision } = Annotations::of(&message);
             let acker = Box::new(Unsettled::new(self.origin.clone(), tag, received));
             if wait == 0 {
                 let decision = decision.filter(|_| is_way_back);
-                return Ok(Delivery { content: Content::Raw(message), attempts, decision, acker });
+                return Ok(Delivery {
+                    content: Content::Raw(message),
+                    attempts,
+                    is_redelivery,
+                    decision,
+                    acker,
+                });
             }
             while self.tasks.try_join_next().is_some() {}
             // If that fails, the message comes here again.

@@ -1,13 +1,20 @@
 mod consume;
 mod drain;
 mod emit;
+mod inbox;
+mod nats;
 mod publish;
 mod rebuild;
+
+use std::sync::OnceLock;
 
 use anyhow::Result;
 use futures_util::{FutureExt, future::LocalBoxFuture};
 
 use self::emit::Driver;
+
+/// Replaces each row's own number of rounds.
+pub(crate) static ROUNDS: OnceLock<usize> = OnceLock::new();
 
 pub(crate) struct Row {
     pub(crate) name: &'static str,
@@ -40,9 +47,29 @@ pub(crate) const ROWS: &[Row] = &[
         run: || alternate(5, publish::relay, publish::raw).boxed_local(),
     },
     Row {
+        name: "relay-nats",
+        unit: "entries/s",
+        run: || alternate(5, nats::relay, nats::raw).boxed_local(),
+    },
+    Row {
         name: "consume-redis",
         unit: "entries/s",
         run: || alternate(9, consume::consumer, consume::raw).boxed_local(),
+    },
+    Row {
+        name: "consume-inbox",
+        unit: "entries/s",
+        run: || alternate(5, inbox::one_by_one, inbox::hand_written).boxed_local(),
+    },
+    Row {
+        name: "consume-inbox-batch",
+        unit: "entries/s",
+        run: || alternate(5, inbox::in_batches, inbox::hand_written).boxed_local(),
+    },
+    Row {
+        name: "consume-postgres",
+        unit: "entries/s",
+        run: || alternate(3, inbox::from_the_journal, inbox::job_table).boxed_local(),
     },
     Row {
         name: "rebuild-handler",
@@ -62,6 +89,7 @@ async fn alternate(
     mut ours: impl AsyncFnMut() -> Result<f64>,
     mut baseline: impl AsyncFnMut() -> Result<f64>,
 ) -> Result<[f64; 2]> {
+    let rounds = ROUNDS.get().copied().unwrap_or(rounds);
     let mut rates = [Vec::new(), Vec::new()];
     for round in 0..rounds {
         for side in [round % 2, 1 - round % 2] {

@@ -6,7 +6,7 @@ use anyhow::Result;
 use sendoff::{
     Entry,
     adapter::{PublishError, Publisher, async_trait},
-    rabbitmq::RabbitMq,
+    postgres::Postgres,
 };
 use tokio::sync::watch;
 
@@ -18,12 +18,14 @@ use crate::{
 
 pub(super) async fn relay() -> Result<f64> {
     let ((_, store), amqp) = (database::backlog(ENTRIES).await?, Amqp::reset().await?);
-    let (confirmed, mut count) = watch::channel(0);
-    let publisher = Counting { broker: amqp.broker.clone(), confirmed: Arc::new(confirmed) };
-    let rate =
-        database::drain(&store, &publisher, ENTRIES, count.wait_for(|&count| count >= ENTRIES))
-            .await?;
+    let rate = drain_to(&store, amqp.broker.clone()).await?;
     amqp.consume().await.map(|_| rate)
+}
+
+pub(super) async fn drain_to(store: &Postgres, broker: impl Publisher) -> Result<f64> {
+    let (confirmed, mut count) = watch::channel(0);
+    let publisher = Counting { broker: Arc::new(broker), confirmed: Arc::new(confirmed) };
+    database::drain(store, &publisher, ENTRIES, count.wait_for(|&count| count >= ENTRIES)).await
 }
 
 pub(super) async fn raw() -> Result<f64> {
@@ -35,7 +37,7 @@ pub(super) async fn raw() -> Result<f64> {
 /// Tells when to stop the relay, without the cost of polling its status.
 #[derive(Clone)]
 struct Counting {
-    broker: RabbitMq,
+    broker: Arc<dyn Publisher>,
     confirmed: Arc<watch::Sender<usize>>,
 }
 

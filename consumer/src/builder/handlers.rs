@@ -81,7 +81,12 @@ impl<C> ConsumerBuilder<C> {
         address: Address,
         make: impl FnOnce(&Setup) -> Handler + Send + 'static,
     ) -> Self {
-        self.plans.push(Plan { address, policy: None, make: Box::new(make) });
+        self.plans.push(Plan {
+            address,
+            policy: None,
+            is_transactional: false,
+            make: Box::new(make),
+        });
         self
     }
 
@@ -113,6 +118,7 @@ impl<C: TxClaimer> ConsumerBuilder<C> {
                 }
             })
         })
+        .transactional()
     }
 
     /// Like [`on_tx`](Self::on_tx), with one transaction for all the messages that are waiting. If it
@@ -136,6 +142,7 @@ impl<C: TxClaimer> ConsumerBuilder<C> {
                 })
             })
         })
+        .transactional()
     }
 
     /// Appends another service's entries of `topic` to the local journal, once each, for projections
@@ -152,5 +159,11 @@ impl<C: TxClaimer> ConsumerBuilder<C> {
                 Box::pin(async move { transactions.ingest(entries).await.into_results(count) })
             })
         })
+        .transactional()
+    }
+
+    fn transactional(mut self) -> Self {
+        self.plans.last_mut().into_iter().for_each(|plan| plan.is_transactional = true);
+        self
     }
 }

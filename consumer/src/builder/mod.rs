@@ -6,7 +6,7 @@ use sendoff_outbox::{
     Error, PlainJson, Start,
     internal::{check_duration, check_pattern, ensure},
 };
-use tower::{Layer, service_fn};
+use tower::{layer::util::Identity, service_fn};
 
 use crate::{
     Breaker, Catalog, Claimer, Consumer, ConsumerBase, ConsumerBaseBuilder, HandlerService,
@@ -164,8 +164,10 @@ impl<C> ConsumerBuilder<C> {
 
         let routes = router.clone();
         let handlers = HandlerService::new(service_fn(move |entry| routes.call(entry)));
+        let handlers = self.middleware.wrap(handlers);
         Ok(Consumer(Arc::new(Shared {
-            service: base.layer(self.middleware.wrap(handlers)),
+            service: base.stack(base.claim_layer(), handlers.clone()),
+            unleased_service: base.stack(Identity::new(), handlers),
             base,
             router,
             plain_json: self.plain_json,

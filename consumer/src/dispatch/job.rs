@@ -16,6 +16,7 @@ use crate::{
 
 pub(super) struct Job {
     entry: Result<Entry, Box<DeliveryOutcome>>,
+    is_redelivery: bool,
     decision: Option<Decision>,
     acker: Box<dyn Acker>,
 }
@@ -33,7 +34,12 @@ impl Job {
             }),
         };
         let entry = entry.map(|entry| entry.on_attempt(delivery.attempts.saturating_add(1)));
-        Self { entry, decision: delivery.decision, acker: delivery.acker }
+        Self {
+            entry,
+            is_redelivery: delivery.is_redelivery,
+            decision: delivery.decision,
+            acker: delivery.acker,
+        }
     }
 
     /// The entry, if it is to wait for earlier ones of its key. A dead letter that blocks its key is
@@ -44,18 +50,19 @@ impl Job {
 
     /// Returns whether the broker was told anything.
     pub(super) async fn run(self, consumer: &Shared, places: &Arc<Places>) -> bool {
-        let Self { entry, decision, acker } = self;
+        let Self { entry, is_redelivery, decision, acker } = self;
         let holds_keys = consumer.subscription.order.is_some()
             && consumer.subscriber.key_order() == KeyOrder::OneReplica;
         let outcome = match entry {
             Ok(entry) if holds_keys && entry.key().is_some() => {
-                let kept = Box::pin(line::keep(consumer, places, entry, decision, acker));
+                let kept =
+                    Box::pin(line::keep(consumer, places, entry, is_redelivery, decision, acker));
                 return kept.await.is_some_and(|settled| consumer.note_settled(settled));
             }
             _ if decision == Some(Decision::Discard) => {
                 return consumer.note_settled(acker.ack().await);
             }
-            Ok(entry) => consumer.verdict(places, entry).await,
+            Ok(entry) => consumer.verdict(places, entry, is_redelivery).await,
             Err(verdict) => Some(*verdict),
         };
         let Some(outcome) = outcome else { return false };
@@ -93,8 +100,11 @@ impl Shared {
         &self,
         places: &Arc<Places>,
         entry: Entry,
+        is_redelivery: bool,
     ) -> Option<DeliveryOutcome> {
-        let Ok(outcome) = places.take_turn(self.service.clone().oneshot(entry)).await?;
+        let needs_lease = is_redelivery || !self.router.is_transactional(&entry);
+        let service = if needs_lease { &self.service } else { &self.unleased_service };
+        let Ok(outcome) = places.take_turn(service.clone().oneshot(entry)).await?;
         Some(outcome)
     }
 

@@ -44,6 +44,7 @@ pub(super) async fn keep(
     consumer: &Shared,
     places: &Arc<Places>,
     mut entry: Entry,
+    is_redelivery: bool,
     decision: Option<Decision>,
     acker: Box<dyn Acker>,
 ) -> Option<Result<(), Error>> {
@@ -65,7 +66,7 @@ pub(super) async fn keep(
             let waited = note.failed_at.elapsed().unwrap_or_default();
             places.while_open(sleep(note.wait.saturating_sub(waited))).await?;
         }
-        let outcome = consumer.verdict(places, entry.clone()).await?;
+        let outcome = consumer.verdict(places, entry.clone(), is_redelivery).await?;
         let cause = outcome.cause.clone();
         let noting = |attempts, wait, blocks| {
             let (id, failed_at) = (entry.id().to_owned(), SystemTime::now());

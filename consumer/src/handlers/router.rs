@@ -31,12 +31,14 @@ impl Address {
 pub(crate) struct Plan {
     pub(crate) address: Address,
     pub(crate) policy: Option<RetryPolicy>,
+    pub(crate) is_transactional: bool,
     pub(crate) make: Box<dyn FnOnce(&Setup) -> Handler + Send>,
 }
 
 struct Route {
     handler: Handler,
     rules: Rules,
+    is_transactional: bool,
 }
 
 /// Finds the handler for an entry.
@@ -58,8 +60,8 @@ impl Router {
         let when_unhandled = Rules { circuit: None, ..rules(None) };
         let mut router =
             Self { by_type: HashMap::new(), by_topic: Vec::new(), catalog, when_unhandled };
-        for Plan { address: Address { topic, event }, policy, make } in plans {
-            let route = Route { handler: make(setup), rules: rules(policy) };
+        for Plan { address: Address { topic, event }, policy, is_transactional, make } in plans {
+            let route = Route { handler: make(setup), rules: rules(policy), is_transactional };
             let doubled = match event {
                 Some((name, version)) => (router.by_type.entry(name).or_default())
                     .insert(version, route)
@@ -99,6 +101,10 @@ impl Router {
             Ok::<_, BoxError>((route.handler)(self.catalog.lift(entry, version)?))
         };
         call().unwrap_or_else(|error| std::future::ready(Err(error)).boxed())
+    }
+
+    pub(crate) fn is_transactional(&self, entry: &Entry) -> bool {
+        self.find(entry).is_some_and(|(_, route)| route.is_transactional)
     }
 
     /// Names a handler whose breaker is open, and why.

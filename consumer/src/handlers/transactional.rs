@@ -16,19 +16,15 @@ pub trait TxClaimer: Claimer {
     /// What the handlers write with.
     type Driver: Driver;
 
-    /// Begins a handler's transaction.
-    async fn begin(&self) -> Result<Box<dyn Session<Self::Driver>>, Error>;
-
-    /// Marks the [keys](crate::Ticket::key) done for `remember`, and commits. If one of them is done
-    /// already, rolls back and returns `false`. Fails if the transaction is aborted.
-    ///
-    /// After this, [`Claimer::commit`] succeeds for the tickets that hold those keys.
-    async fn commit_with(
+    /// Begins a handler's transaction, in which the [keys](crate::Ticket::key) are done for `remember`,
+    /// or returns `None` if one is done already. It waits for another transaction that has one of
+    /// them, and ends if its client idles for `patience`.
+    async fn begin(
         &self,
-        session: Box<dyn Session<Self::Driver>>,
         keys: &[String],
         remember: Duration,
-    ) -> Result<bool, Error>;
+        patience: Duration,
+    ) -> Result<Option<Box<dyn Session<Self::Driver>>>, Error>;
 
     /// Appends other services' entries to the local journal, except those that it holds already.
     async fn ingest(&self, tx: Tx<'_, Self::Driver>, entries: &[Entry]) -> Result<(), Error>;
@@ -39,11 +35,17 @@ pub(crate) struct Transactions<C> {
     claimer: Arc<C>,
     group: String,
     remember: Duration,
+    patience: Duration,
 }
 
 impl<C: TxClaimer> Transactions<C> {
     pub(crate) fn new(claimer: Arc<C>, setup: &Setup) -> Self {
-        Self { claimer, group: setup.group.clone(), remember: setup.remember }
+        Self {
+            claimer,
+            group: setup.group.clone(),
+            remember: setup.remember,
+            patience: setup.timeout,
+        }
     }
 
     pub(crate) fn keys<'a>(&self, entries: impl IntoIterator<Item = &'a Entry>) -> Vec<String> {
@@ -56,24 +58,27 @@ impl<C: TxClaimer> Transactions<C> {
         input: I,
         handler: &impl for<'a> TxHandler<'a, I, C::Driver>,
     ) -> Result<(), BoxError> {
-        let mut session = self.claimer.begin().await?;
-        handler(input, session.tx()).await.map_err(Into::into)?;
-        self.commit(session, &keys).await
+        let Some(mut session) = self.begin(&keys).await? else { return Ok(()) };
+        handler.handle(input, session.tx()).await?;
+        Ok(session.commit_checked().await?)
     }
 
     pub(crate) async fn ingest(&self, entries: Vec<Entry>) -> Result<(), BoxError> {
-        let mut session = self.claimer.begin().await?;
+        let Some(mut session) = self.begin(&self.keys(&entries)).await? else { return Ok(()) };
         self.claimer.ingest(session.tx(), &entries).await?;
-        self.commit(session, &self.keys(&entries)).await
+        Ok(session.commit().await?)
     }
 
-    async fn commit(
+    /// `None` is for a lone entry that has had its effect.
+    async fn begin(
         &self,
-        session: Box<dyn Session<C::Driver>>,
         keys: &[String],
-    ) -> Result<(), BoxError> {
-        let committed = self.claimer.commit_with(session, keys, self.remember).await?;
-        // A lone entry that is done already has had its effect.
-        if committed || keys.len() == 1 { Ok(()) } else { Err("one is done already".into()) }
+    ) -> Result<Option<Box<dyn Session<C::Driver>>>, BoxError> {
+        let session = self.claimer.begin(keys, self.remember, self.patience).await?;
+        if session.is_none() && keys.len() > 1 {
+            Err("one is done already".into())
+        } else {
+            Ok(session)
+        }
     }
 }

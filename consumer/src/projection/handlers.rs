@@ -11,13 +11,10 @@ use super::{CheckpointStore, Driver, Tx};
 use crate::Message;
 
 /// An `async fn(input, tx: Tx<'_, D>) -> Result<(), E>`, for any `E` that converts to a [`BoxError`].
-pub trait TxHandler<'a, Input, D: Driver>:
-    Fn(Input, Tx<'a, D>) -> Self::Future + Send + Sync + 'static
-{
-    /// What the function returns.
-    type Future: Future<Output = Result<(), Self::Error>> + Send + 'a;
-    /// What it fails with.
-    type Error: Into<BoxError> + 'static;
+/// For one that needs more than those two, see [`with_state`].
+pub trait TxHandler<'a, Input, D: Driver>: Send + Sync + 'static {
+    #[doc(hidden)]
+    fn handle(&self, input: Input, tx: Tx<'a, D>) -> Call<'a>;
 }
 
 impl<'a, Input, D: Driver, H, F, E> TxHandler<'a, Input, D> for H
@@ -26,8 +23,31 @@ where
     F: Future<Output = Result<(), E>> + Send + 'a,
     E: Into<BoxError> + 'static,
 {
-    type Future = F;
-    type Error = E;
+    fn handle(&self, input: Input, tx: Tx<'a, D>) -> Call<'a> {
+        self(input, tx).map_err(Into::into).boxed()
+    }
+}
+
+/// Makes a handler of an `async fn(state, input, tx)`, which gets a clone of `state` in each call.
+/// A closure cannot do that, since Rust does not let its future borrow the transaction.
+pub fn with_state<S, H>(state: S, handler: H) -> WithState<S, H> {
+    WithState(state, handler)
+}
+
+/// The handler that [`with_state`] makes.
+#[derive(Clone, Debug)]
+pub struct WithState<S, H>(S, H);
+
+impl<'a, Input, D: Driver, S, H, F, E> TxHandler<'a, Input, D> for WithState<S, H>
+where
+    S: Clone + Send + Sync + 'static,
+    H: Fn(S, Input, Tx<'a, D>) -> F + Send + Sync + 'static,
+    F: Future<Output = Result<(), E>> + Send + 'a,
+    E: Into<BoxError> + 'static,
+{
+    fn handle(&self, input: Input, tx: Tx<'a, D>) -> Call<'a> {
+        self.1(self.0.clone(), input, tx).map_err(Into::into).boxed()
+    }
 }
 
 /// An `async fn(tx: Tx<'_, D>) -> Result<(), E>`.
@@ -53,7 +73,7 @@ type Erased<Input, D> = Box<dyn for<'a> Fn(Input, Tx<'a, D>) -> Call<'a> + Send 
 pub(super) fn erase<Input, D: Driver>(
     handler: impl for<'a> TxHandler<'a, Input, D>,
 ) -> Erased<Input, D> {
-    Box::new(move |input, tx| handler(input, tx).map_err(Into::into).boxed())
+    Box::new(move |input, tx| handler.handle(input, tx))
 }
 
 /// Where a handler writes.

@@ -23,7 +23,7 @@ pub use builder::CoordinatorBuilder;
 pub use coordinator::Coordinator;
 pub use definition::{Projection, SideEffects};
 pub use handle::{CoordinatorHandle, RebuildRequest, Rebuilding};
-pub use handlers::{ResetHook, TxHandler};
+pub use handlers::{ResetHook, TxHandler, WithState, with_state};
 pub use inline::InlineProjection;
 pub use reducer::Reducer;
 pub use state::{Fault, Phase, Strategy};

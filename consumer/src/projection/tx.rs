@@ -17,7 +17,7 @@ pub trait ExclusiveDriver: Driver {}
 
 /// The transaction that a handler writes in. It derefs to the driver's connection, and has no
 /// `commit`: the handler's rows commit with the checkpoint, the inbox row or the emit.
-pub struct Tx<'a, D: Driver>(Borrow<'a, D::Connection>);
+pub struct Tx<'a, D: Driver>(Borrow<'a, D::Connection>, Option<&'a (dyn Any + Send + Sync)>);
 
 enum Borrow<'a, C> {
     Shared(&'a C),
@@ -27,20 +27,32 @@ enum Borrow<'a, C> {
 impl<'a, D: Driver> Tx<'a, D> {
     /// For adapters: a connection that is inside a transaction.
     pub fn exclusive(connection: &'a mut D::Connection) -> Self {
-        Self(Borrow::Exclusive(connection))
+        Self(Borrow::Exclusive(connection), None)
     }
 
     /// For adapters whose driver is not an [`ExclusiveDriver`].
     pub fn shared(connection: &'a D::Connection) -> Self {
-        Self(Borrow::Shared(connection))
+        Self(Borrow::Shared(connection), None)
+    }
+
+    /// For adapters: lends something of the pool's along with the connection.
+    #[doc(hidden)]
+    pub fn with_extra(self, extra: &'a (dyn Any + Send + Sync)) -> Self {
+        Self(self.0, Some(extra))
+    }
+
+    #[doc(hidden)]
+    pub fn extra<T: Any>(&self) -> Option<&T> {
+        self.1?.downcast_ref()
     }
 
     /// The same transaction, for passing to a function by value.
     pub fn reborrow(&mut self) -> Tx<'_, D> {
-        match &mut self.0 {
-            Borrow::Shared(connection) => Tx::shared(*connection),
-            Borrow::Exclusive(connection) => Tx::exclusive(*connection),
-        }
+        let connection = match &mut self.0 {
+            Borrow::Shared(connection) => Borrow::Shared(*connection),
+            Borrow::Exclusive(connection) => Borrow::Exclusive(*connection),
+        };
+        Tx(connection, self.1)
     }
 
     pub(super) fn of(connection: AnyConnection<'a>) -> Option<Self> {
@@ -78,6 +90,16 @@ impl<D: ExclusiveDriver> DerefMut for Tx<'_, D> {
 pub trait Database<D: Driver>: Send + Sync + 'static {
     /// Begins a READ COMMITTED transaction.
     async fn begin(&self) -> Result<Box<dyn Session<D>>, Error>;
+
+    /// Also runs a statement in the store's own language, in as few round trips as it can, and returns
+    /// the text that it gives.
+    async fn begin_with(
+        &self,
+        _statement: &str,
+        _params: &[String],
+    ) -> Result<(Box<dyn Session<D>>, Option<String>), Error> {
+        Err(Error::Config("this database runs no statements".to_owned()))
+    }
 }
 
 /// An open transaction. Dropping it rolls it back.
@@ -89,9 +111,8 @@ pub trait Session<D: Driver>: Send {
     /// Commits it.
     async fn commit(self: Box<Self>) -> Result<(), Error>;
 
-    /// Runs a last statement, in the store's own language, and commits if that succeeds, in as few
-    /// round trips as it can.
-    async fn commit_after(self: Box<Self>, _statement: &str) -> Result<(), Error> {
-        Err(Error::Config("this database runs no statements".to_owned()))
+    /// Commits it, and fails if an error that a handler swallowed has aborted it.
+    async fn commit_checked(self: Box<Self>) -> Result<(), Error> {
+        self.commit().await
     }
 }

@@ -38,6 +38,10 @@ pub(super) enum Setback {
 }
 
 impl Window {
+    pub(crate) fn is_held(&self, strand: &Strand) -> bool {
+        self.strands.first(strand).is_some_and(|slot| matches!(slot.origin, Origin::Held { .. }))
+    }
+
     /// Takes a consumer's answer for one entry.
     pub(crate) fn answer(&mut self, strand: Strand, answer: Answer) {
         match answer {

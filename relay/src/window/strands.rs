@@ -1,8 +1,6 @@
-use std::{
-    collections::{HashMap, VecDeque},
-    sync::Arc,
-};
+use std::{collections::VecDeque, sync::Arc};
 
+use foldhash::HashMap;
 use sendoff_outbox::{Position, Record};
 
 /// What an entry costs in memory beyond its payload and metadata, roughly.
@@ -115,6 +113,10 @@ impl Strands {
                 return Some((strand, slot));
             }
         }
+    }
+
+    pub(super) fn first(&self, strand: &Strand) -> Option<&Slot> {
+        self.queues.get(strand)?.slots.front()
     }
 
     /// Removes a busy strand's first slot and lets the next one go.

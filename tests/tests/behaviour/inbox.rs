@@ -2,7 +2,7 @@
 
 use std::{
     sync::{
-        Arc, OnceLock,
+        Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
     time::Duration,
@@ -13,6 +13,7 @@ use sendoff::{
     Consumer, Entry, Error, Message, Outbox, Permanent, Principal, Tx,
     adapter::{Claim, Claimer, Ticket, TxClaimer},
     postgres::{Inbox, Sqlx, TokioPostgres},
+    with_state,
 };
 use sendoff_tests::{
     Handled, QUICK, Recorder, Running, Step, Transport, World, models, on_each_transport, servers,
@@ -43,36 +44,42 @@ async fn assert_effects(world: &World, count: i64) {
 
 #[tokio::test]
 async fn rows_and_follow_ups_commit_once_despite_failures_and_copies() {
-    static OUTBOX: OnceLock<Outbox> = OnceLock::new();
     fn follow_up(msg: &Message<Step>) -> Entry {
         Entry::raw("followed", "{}").key(&msg.event.key).build().unwrap()
     }
-    async fn with_sqlx(msg: Message<Step>, mut tx: Tx<'_, Sqlx>) -> Result<()> {
+    async fn with_sqlx(outbox: Outbox, msg: Message<Step>, mut tx: Tx<'_, Sqlx>) -> Result<()> {
         sqlx::query(INSERT).bind(&msg.event.key).bind(1_i64).execute(&mut *tx).await?;
-        OUTBOX.get().unwrap().emit_entry(&mut tx, follow_up(&msg)).await?;
+        outbox.emit_entry(&mut tx, follow_up(&msg)).await?;
         ensure!(msg.attempt() > 2, "not yet");
         Ok(())
     }
-    async fn with_tokio_postgres(msg: Message<Step>, mut tx: Tx<'_, TokioPostgres>) -> Result<()> {
+    async fn with_tokio_postgres(
+        outbox: Outbox,
+        msg: Message<Step>,
+        mut tx: Tx<'_, TokioPostgres>,
+    ) -> Result<()> {
         tx.execute(INSERT, &[&msg.event.key, &2_i64]).await?;
-        OUTBOX.get().unwrap().emit_entry(&mut tx, follow_up(&msg)).await?;
+        outbox.emit_entry(&mut tx, follow_up(&msg)).await?;
         ensure!(msg.attempt() > 2, "not yet");
         Ok(())
     }
 
     let (world, settled, mut running) = (world().await, Arc::new(AtomicUsize::new(0)), Vec::new());
-    OUTBOX.set(world.outbox.clone()).unwrap();
     let broker = world.broker().await;
     for _replica in 0..2 {
         let count = settled.clone();
         let count = move |_: &sendoff::Settled<'_>| _ = count.fetch_add(1, Relaxed);
-        let first = Consumer::builder("sqlx", &broker, world.inbox().await).on_tx(with_sqlx);
+        let first = Consumer::builder("sqlx", &broker, world.inbox().await)
+            .on_tx(with_state(world.outbox.clone(), with_sqlx));
         running.push(
             Running::consumer(first.backoff(QUICK).breaker(None).on_settled(count.clone())).await,
         );
         let second =
             Consumer::builder("deadpool", &broker, Inbox::new(&world.store, world.deadpool()));
-        let second = second.on_tx(with_tokio_postgres).backoff(QUICK).breaker(None);
+        let second = second
+            .on_tx(with_state(world.outbox.clone(), with_tokio_postgres))
+            .backoff(QUICK)
+            .breaker(None);
         running.push(Running::consumer(second.on_settled(count)).await);
     }
     let sent = entries(&steps(25, 1));
@@ -113,17 +120,23 @@ async fn a_swallowed_sql_error_is_not_a_success() {
 }
 
 #[tokio::test]
-async fn of_two_that_both_believe_they_hold_the_claim_one_commits() {
+async fn a_copy_waits_for_an_open_transaction_and_runs_only_if_that_fails() {
     let (world, keys, week) =
         (world().await, ["group#it's".to_owned()], Duration::from_secs(604_800));
     let inbox = world.inbox().await;
-    let (mut frozen, mut next) = (inbox.begin().await.unwrap(), inbox.begin().await.unwrap());
-    for session in [&mut frozen, &mut next] {
-        sqlx::query(INSERT).bind("k").bind(0_i64).execute(&mut *session.tx()).await.unwrap();
-    }
-    assert!(inbox.commit_with(next, &keys, week).await.unwrap());
-    assert!(!inbox.commit_with(frozen, &keys, week).await.unwrap());
-    assert_effects(&world, 1).await;
+    let frozen = inbox.begin(&keys, week, Duration::from_millis(200)).await.unwrap().unwrap();
+    let next = inbox.begin(&keys, week, week).await.unwrap().expect("the frozen one has timed out");
+    assert!(frozen.commit_checked().await.is_err());
+
+    let commit = async {
+        let waiting = format!(
+            "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'transactionid' AND query LIKE '%{}%mark_done%'",
+            world.name
+        );
+        until("the copy waits", async || world.value::<i64>(&waiting).await > 0).await;
+        next.commit_checked().await.unwrap();
+    };
+    assert!(tokio::join!(inbox.begin(&keys, week, week), commit).0.unwrap().is_none());
 
     // As after a crash between the commit and the ack.
     let ticket = Ticket { key: keys[0].clone(), owner: "restarted".to_owned() };
@@ -140,12 +153,16 @@ async fn rows_that_are_forgotten_are_pruned() {
     world
         .execute(
             "INSERT INTO inbox (key, until) SELECT 'old' || n, now() FROM generate_series(1, 12000) n;
-             UPDATE inbox SET look_at = now()",
+             INSERT INTO claims (key, owner, until) VALUES ('lapsed', 'me', now() - interval '2 days')",
         )
         .await;
     let next_process = world.inbox().await;
     next_process.prepare().await.unwrap();
-    let keys = async || world.column::<String>("SELECT key FROM inbox ORDER BY key").await;
+    let keys = async || {
+        world
+            .column::<String>("SELECT key FROM inbox UNION SELECT key FROM claims ORDER BY key")
+            .await
+    };
     until("the old ones are gone", async || keys().await.len() <= 2).await;
     assert_eq!(keys().await, ["leased", "remembered"]);
 }

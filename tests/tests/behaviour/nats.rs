@@ -70,7 +70,10 @@ async fn prefetched_messages_that_outwait_the_ack_wait_come_once() {
         .on_settled(move |it| _ = counted.note(it.entry.unwrap().decode().unwrap()))
         .on(move |msg: Message<Step>| {
             noted.note(step(&msg.event.key, msg.attempt() as usize));
-            async { tokio::time::sleep(Duration::from_millis(900)).await; Ok::<_, Error>(()) }
+            async {
+                tokio::time::sleep(Duration::from_millis(900)).await;
+                Ok::<_, Error>(())
+            }
         });
     let (_consumer, _relay) =
         (Running::consumer(consumer).await, world.feed(Transport::Nats).await);

@@ -71,7 +71,7 @@ async fn each_role_can_do_its_work_and_not_the_others() {
     .await
     .unwrap();
     relay.reach([0, 3, 2]).await;
-    let done = "SELECT count(*) FROM inbox WHERE owner IS NULL";
+    let done = "SELECT count(*) FROM inbox";
     until("both steps are handled", async || world.value::<i64>(done).await == 2).await;
 
     broker.answer(|_| Ok(()));

@@ -29,7 +29,7 @@ async fn a_drain_runs_every_retry_and_follow_up_without_waiting() {
                 outbox.emit(&mut tx, &step(&msg.event.key, 1)).await?;
             }
             tx.commit();
-Ok::<_, BoxError>(())
+            Ok::<_, BoxError>(())
         }
     };
     let kit = kit

@@ -16,7 +16,7 @@ use sendoff_outbox::{AnyConnection, Entry, Error};
 
 #[cfg(feature = "sqlx")]
 pub use self::sqlx::Sqlx;
-pub use self::tokio_postgres::TokioPostgres;
+pub use self::tokio_postgres::{PrepareCached, TokioPostgres};
 use crate::{
     Postgres,
     append::{Binding, Call},
@@ -80,5 +80,7 @@ macro_rules! transactions {
 use transactions;
 
 const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED";
+/// A bare `COMMIT` of an aborted transaction reports no error, where any other statement does.
+const CHECKED_COMMIT: &str = "SELECT; COMMIT";
 /// For the application's pool, which may have no deadlines of its own.
 const POOL_DEADLINE: std::time::Duration = std::time::Duration::from_secs(30);

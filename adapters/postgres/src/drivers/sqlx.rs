@@ -4,12 +4,12 @@ use async_trait::async_trait;
 use sendoff_consumer::projection::{Database, Driver, ExclusiveDriver, Session, Tx};
 use sendoff_outbox::{AnyConnection, BoxError, Commit, Entry, Error, internal::within};
 use sqlx::{
-    AssertSqlSafe, Connection, Encode, Executor, PgConnection, Type,
+    AssertSqlSafe, Connection, Encode, Executor, PgConnection, PgPool, Type,
     encode::IsNull,
     postgres::{PgArgumentBuffer, PgDatabaseError, PgTypeInfo, types::Oid},
 };
 
-use super::{BEGIN, Execute, POOL_DEADLINE, PgDriver, transactions};
+use super::{BEGIN, CHECKED_COMMIT, Execute, POOL_DEADLINE, PgDriver, transactions};
 use crate::{
     Postgres,
     append::{Argument, Binding, Call},
@@ -110,13 +110,37 @@ impl PgDriver for Sqlx {
     }
 }
 
+async fn begin(pool: &PgPool) -> Result<sqlx::Transaction<'static, sqlx::Postgres>, Error> {
+    let begin = async {
+        PgPool::begin_with(pool, BEGIN)
+            .await
+            .map_err(|error| Error::unreachable("PostgreSQL", error))
+    };
+    within(POOL_DEADLINE, "PostgreSQL", begin).await
+}
+
+async fn answer<T>(call: impl Future<Output = sqlx::Result<T>>) -> Result<T, Error> {
+    let call = async { call.await.map_err(|error| classify_any(server(&error), error.into())) };
+    within(POOL_DEADLINE, "PostgreSQL", call).await
+}
+
 #[async_trait]
-impl Database<Sqlx> for sqlx::PgPool {
+impl Database<Sqlx> for PgPool {
     async fn begin(&self) -> Result<Box<dyn Session<Sqlx>>, Error> {
-        let begin = async {
-            self.begin_with(BEGIN).await.map_err(|error| Error::unreachable("PostgreSQL", error))
-        };
-        Ok(Box::new(within(POOL_DEADLINE, "PostgreSQL", begin).await?))
+        Ok(Box::new(begin(self).await?))
+    }
+
+    async fn begin_with(
+        &self,
+        statement: &str,
+        params: &[String],
+    ) -> Result<(Box<dyn Session<Sqlx>>, Option<String>), Error> {
+        let mut tx = begin(self).await?;
+        let query =
+            sqlx::query_scalar(AssertSqlSafe(statement)).persistent(tx.binding() == Binding::Named);
+        let query = params.iter().fold(query, |query, param| query.bind(param));
+        let value = answer(query.fetch_one(&mut *tx)).await?;
+        Ok((Box::new(tx), value))
     }
 }
 
@@ -130,11 +154,8 @@ impl Session<Sqlx> for sqlx::Transaction<'static, sqlx::Postgres> {
         within(POOL_DEADLINE, "PostgreSQL", Commit::commit(*self)).await
     }
 
-    async fn commit_after(mut self: Box<Self>, statement: &str) -> Result<(), Error> {
+    async fn commit_checked(mut self: Box<Self>) -> Result<(), Error> {
         // sqlx ends the empty transaction that this leaves, with the check that its pool makes anyway.
-        let commit = self.execute(AssertSqlSafe(format!("{statement}; COMMIT AND CHAIN")));
-        let commit =
-            async { commit.await.map_err(|error| classify_any(server(&error), error.into())) };
-        within(POOL_DEADLINE, "PostgreSQL", commit).await.map(drop)
+        answer(self.execute(AssertSqlSafe(format!("{CHECKED_COMMIT} AND CHAIN")))).await.map(drop)
     }
 }

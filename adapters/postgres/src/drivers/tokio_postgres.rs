@@ -1,15 +1,18 @@
+use std::sync::Arc;
+
 use async_trait::async_trait;
 use bytes::BytesMut;
-use deadpool_postgres::{Object, Pool};
+use deadpool_postgres::{Object, Pool, StatementCache};
+use futures_util::future::try_join;
 use sendoff_consumer::projection::{Database, Driver, Session, Tx};
 use sendoff_outbox::{AnyConnection, BoxError, Commit, Entry, Error, internal::within};
 use tokio::time::timeout;
 use tokio_postgres::{
-    Client,
+    Client, Statement,
     types::{IsNull, ToSql, Type, to_sql_checked},
 };
 
-use super::{BEGIN, Execute, POOL_DEADLINE, PgDriver, transactions};
+use super::{BEGIN, CHECKED_COMMIT, Execute, POOL_DEADLINE, PgDriver, transactions};
 use crate::{
     Postgres,
     append::{Argument, Binding, Call},
@@ -112,6 +115,24 @@ impl Driver for TokioPostgres {
     type Connection = Client;
 }
 
+/// deadpool's `prepare_cached`, for a handler's `Tx`.
+pub trait PrepareCached {
+    /// Prepares the statement once for each connection. In an inline projection, it does so each time.
+    fn prepare_cached(
+        &self,
+        sql: &str,
+    ) -> impl Future<Output = Result<Statement, tokio_postgres::Error>> + Send;
+}
+
+impl PrepareCached for Tx<'_, TokioPostgres> {
+    async fn prepare_cached(&self, sql: &str) -> Result<Statement, tokio_postgres::Error> {
+        match self.extra::<Arc<StatementCache>>() {
+            Some(cache) => cache.prepare(self, sql).await,
+            None => self.prepare(sql).await,
+        }
+    }
+}
+
 impl PgDriver for TokioPostgres {
     async fn query(
         store: &Postgres,
@@ -137,17 +158,27 @@ impl PgDriver for TokioPostgres {
 struct OwnedTransaction(Option<Object>);
 
 impl OwnedTransaction {
-    fn client(&self) -> &Client {
+    fn client(&self) -> &Object {
         self.0.as_ref().expect("it is taken only at the end")
     }
 
-    async fn send(&self, command: &str) -> Result<(), Error> {
-        let send = async {
-            let sent = self.client().batch_execute(command).await;
-            sent.map_err(|error| classify_any(ServerError::of(&error), error.into()))
-        };
-        within(POOL_DEADLINE, "PostgreSQL", send).await
+    async fn take_from(pool: &Pool) -> Result<Self, Error> {
+        let get =
+            async { pool.get().await.map_err(|error| Error::unreachable("PostgreSQL", error)) };
+        Ok(Self(Some(within(POOL_DEADLINE, "PostgreSQL", get).await?)))
     }
+
+    async fn send(&self, statements: &str) -> Result<(), Error> {
+        answer(self.client().batch_execute(statements)).await
+    }
+}
+
+async fn answer<T>(
+    call: impl Future<Output = Result<T, tokio_postgres::Error>>,
+) -> Result<T, Error> {
+    let call =
+        async { call.await.map_err(|error| classify_any(ServerError::of(&error), error.into())) };
+    within(POOL_DEADLINE, "PostgreSQL", call).await
 }
 
 /// Closes its connection, unless it is emptied.
@@ -162,26 +193,46 @@ impl Drop for Doubtful {
 #[async_trait]
 impl Database<TokioPostgres> for Pool {
     async fn begin(&self) -> Result<Box<dyn Session<TokioPostgres>>, Error> {
-        let get =
-            async { self.get().await.map_err(|error| Error::unreachable("PostgreSQL", error)) };
-        let tx = OwnedTransaction(Some(within(POOL_DEADLINE, "PostgreSQL", get).await?));
+        let tx = OwnedTransaction::take_from(self).await?;
         tx.send(BEGIN).await?;
         Ok(Box::new(tx))
+    }
+
+    async fn begin_with(
+        &self,
+        statement: &str,
+        params: &[String],
+    ) -> Result<(Box<dyn Session<TokioPostgres>>, Option<String>), Error> {
+        let tx = OwnedTransaction::take_from(self).await?;
+        let client = tx.client();
+        let query = async {
+            if client.statement_cache.size() == 0 {
+                let params: Vec<_> = params.iter().map(|param| (param as _, Type::TEXT)).collect();
+                return client.query_typed_one(statement, &params).await?.try_get(0);
+            }
+            let statement =
+                client.prepare_typed_cached(statement, &vec![Type::TEXT; params.len()]).await?;
+            let params: Vec<_> = params.iter().map(|param| param as _).collect();
+            client.query_one(&statement, &params).await?.try_get(0)
+        };
+        // Both leave in one write, in this order.
+        let ((), value) = answer(try_join(client.batch_execute(BEGIN), query)).await?;
+        Ok((Box::new(tx), value))
     }
 }
 
 #[async_trait]
 impl Session<TokioPostgres> for OwnedTransaction {
     fn tx(&mut self) -> Tx<'_, TokioPostgres> {
-        Tx::shared(self.client())
+        Tx::<TokioPostgres>::shared(self.client()).with_extra(&self.client().statement_cache)
     }
 
     async fn commit(mut self: Box<Self>) -> Result<(), Error> {
         self.send("COMMIT").await.map(|()| self.0 = None)
     }
 
-    async fn commit_after(mut self: Box<Self>, statement: &str) -> Result<(), Error> {
-        self.send(&format!("{statement}; COMMIT")).await.map(|()| self.0 = None)
+    async fn commit_checked(mut self: Box<Self>) -> Result<(), Error> {
+        self.send(CHECKED_COMMIT).await.map(|()| self.0 = None)
     }
 }
 
