@@ -12,6 +12,8 @@
 //! | `redis` | consumers' claims |
 //! | `tls-ring`, `tls` | TLS by rustls: with ring, or with the provider that you install |
 //! | `http` | a tower layer that takes the principal and the request id from a request |
+//! | `operations` | what the `sendoff` command does, as a library |
+//! | `dashboard` | `operations`, and a web dashboard to mount in an axum server |
 //! | `memory` | a journal, a broker and claims in memory |
 //! | `testing` | `memory`, and the test kit |
 //! | `opentelemetry` | traces that cross the broker, and metrics |
@@ -28,10 +30,14 @@ pub use sendoff_consumer::{
     RetryAfter, RetryAfterError, RetryPolicy, Settled, SettlementResult, layers,
     projection::{Tx, with_state},
 };
+#[cfg(feature = "dashboard")]
+pub use sendoff_dashboard as dashboard;
 #[cfg(feature = "memory")]
 pub use sendoff_memory as memory;
 #[cfg(feature = "nats")]
 pub use sendoff_nats as nats;
+#[cfg(feature = "operations")]
+pub use sendoff_operations as operations;
 pub use sendoff_outbox::{
     Backoff, BoxError, Check, Condition, DirectEmitter, DiscardPublisher, DurabilityMode, Entry,
     EntryBuilder, EntryError, Error, Event, FailurePolicy, Format, Health, Measurement, Metrics,
@@ -55,8 +61,8 @@ pub use sendoff_testkit as testing;
 /// Read models that apply each event of the journal exactly once, and can be rebuilt from it.
 pub mod projection {
     pub use sendoff_consumer::projection::{
-        Coordinator, CoordinatorBuilder, CoordinatorHandle, Fault, InlineProjection, Phase,
-        Projection, ProjectionStatus, RebuildRequest, RebuildStatus, Rebuilding, Reducer,
+        Command, Coordinator, CoordinatorBuilder, CoordinatorHandle, Fault, InlineProjection,
+        Phase, Projection, ProjectionStatus, RebuildRequest, RebuildStatus, Rebuilding, Reducer,
         ResetHook, SideEffects, Strategy, Tx, TxHandler, WithState,
     };
 }
@@ -69,8 +75,8 @@ pub mod adapter {
         RowKey, Session, Table, TableChange, Track,
     };
     pub use sendoff_consumer::{
-        Acker, Claim, Claimer, Content, Deliveries, Delivery, KeyOrder, Subscriber, Subscription,
-        Ticket, TxClaimer,
+        Acker, Claim, Claimer, Content, Deliveries, Delivery, GroupAdmin, GroupState, Hazard,
+        KeyOrder, Subscriber, Subscription, Ticket, TxClaimer,
     };
     pub use sendoff_outbox::{
         AnyConnection, AnyTransaction, Batch, BatchWriter, Commit, Durable, Emitter, Encoded, Head,

@@ -1,87 +1,96 @@
 //! The `sendoff` command.
 
-mod broker;
-mod database;
-mod relay;
+mod commands;
+mod config;
+mod filters;
+mod probes;
+mod servers;
+mod signal;
+mod telemetry;
+mod terminal;
 
-use std::{
-    io::{IsTerminal, Write},
-    process::ExitCode,
+use std::{io::ErrorKind, path::PathBuf, process::ExitCode};
+
+use clap::Parser;
+use sendoff::BoxError;
+
+use crate::{
+    commands::Command,
+    servers::Servers,
+    telemetry::{LogFormat, Telemetry},
+    terminal::Terminal,
 };
-
-use clap::{Parser, Subcommand};
-use sendoff::{BoxError, postgres::Postgres};
-use tracing_subscriber::EnvFilter;
-
-use crate::{database::Database, relay::RelayArgs};
 
 /// A transactional outbox for PostgreSQL
 #[derive(Parser)]
-#[command(name = "sendoff", version)]
+#[command(name = "sendoff", version, max_term_width = 110)]
 struct Cli {
-    #[command(flatten)]
-    database: Database,
     #[command(subcommand)]
     command: Command,
+
+    /// Print JSON
+    #[arg(long, global = true, help_heading = "Output")]
+    json: bool,
+
+    /// How logs are written to standard error
+    #[arg(
+        long,
+        global = true,
+        env = "SENDOFF_LOG_FORMAT",
+        default_value = "text",
+        value_name = "FORMAT",
+        help_heading = "Output"
+    )]
+    log_format: LogFormat,
+
+    /// Settings in TOML, which the environment and flags override [default: sendoff.toml, if it exists]
+    #[arg(
+        long,
+        global = true,
+        env = "SENDOFF_CONFIG",
+        value_name = "FILE",
+        help_heading = "Servers"
+    )]
+    config: Option<PathBuf>,
+
+    #[command(flatten)]
+    servers: Servers,
 }
 
-#[derive(Subcommand)]
-enum Command {
-    /// Manage the outbox's schema
-    #[command(subcommand)]
-    Migrate(Migrate),
-    /// Publish committed entries to RabbitMQ or NATS, until SIGTERM or Ctrl-C
-    Relay(Box<RelayArgs>),
+/// What each command works with.
+struct Context {
+    servers: Servers,
+    terminal: Terminal,
+    telemetry: Telemetry,
 }
 
-#[derive(Subcommand)]
-enum Migrate {
-    /// Create the schema, or bring it up to date
-    Run,
-    /// Print the migrations as SQL for another tool, to run in one transaction
-    Sql {
-        /// Only those after this version
-        #[arg(long, value_name = "VERSION", default_value_t = 0)]
-        after: u32,
-    },
-}
+type Outcome<T = ()> = Result<T, BoxError>;
 
-#[tokio::main]
-async fn main() -> ExitCode {
-    let cli = Cli::parse();
-    // The brokers' clients log each failure that sendoff reports too.
-    let filter = EnvFilter::try_from_default_env()
-        .unwrap_or_else(|_| "warn,sendoff=info,lapin=off,async_nats=off".into());
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_writer(std::io::stderr)
-        .with_ansi(std::io::stderr().is_terminal())
-        .init();
+/// Ends a check that has printed what is wrong.
+#[derive(Debug, thiserror::Error)]
+#[error("the check has found a problem")]
+struct Unwell;
 
-    let result = match cli.command {
-        Command::Migrate(Migrate::Run) => migrate(&cli.database).await,
-        Command::Migrate(Migrate::Sql { after }) => print_sql(&cli.database.schema, after),
-        Command::Relay(args) => relay::run(&cli.database, *args).await,
-    };
-    match result {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error}");
-            ExitCode::FAILURE
-        }
+fn main() -> ExitCode {
+    let Err(error) = run() else { return ExitCode::SUCCESS };
+    // As when the output goes to `head`.
+    if error.downcast_ref::<std::io::Error>().is_some_and(|it| it.kind() == ErrorKind::BrokenPipe) {
+        return ExitCode::SUCCESS;
+    } else if error.is::<Unwell>() {
+        return ExitCode::from(3);
     }
+    terminal::note(&format!("error: {error}"));
+    ExitCode::FAILURE
 }
 
-fn print_sql(schema: &str, after: u32) -> Result<(), BoxError> {
-    Ok(std::io::stdout().write_all(Postgres::migration_sql(schema, after)?.as_bytes())?)
-}
-
-async fn migrate(database: &Database) -> Result<(), BoxError> {
-    let schema = &database.schema;
-    match database.connect().await?.migrate().await? {
-        0 => println!("the schema `{schema}` is up to date"),
-        1 => println!("applied 1 migration to the schema `{schema}`"),
-        count => println!("applied {count} migrations to the schema `{schema}`"),
-    }
-    Ok(())
+fn run() -> Outcome {
+    let Cli { command, json, log_format, servers, .. } = config::parse()?;
+    // Outside the runtime, since the exporters block as they start and stop.
+    let telemetry = Telemetry::start(log_format, matches!(command, Command::Relay(_)))?;
+    let context = Context { servers, terminal: Terminal { json }, telemetry };
+    let runtime = tokio::runtime::Runtime::new()?;
+    let outcome = runtime.block_on(command.run(&context));
+    runtime.shutdown_background();
+    context.telemetry.stop();
+    outcome
 }

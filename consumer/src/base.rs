@@ -210,8 +210,8 @@ impl ConsumerBaseBuilder {
         let metrics = self.metrics.or_owner(&self.group);
         Ok(ConsumerBase {
             claim: ClaimLayer::new(&self.group, self.claimer, self.claims),
+            retry: RetryLayer::measured(self.policy, metrics.clone()),
             observers: Arc::new(Observers { group: self.group, metrics, all: self.observers }),
-            retry: RetryLayer::with_policy(self.policy),
             timeout: self.timeout,
         })
     }

@@ -1,5 +1,5 @@
 use std::{
-    collections::HashSet,
+    collections::{BTreeSet, HashSet},
     sync::{
         Mutex,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -26,7 +26,7 @@ pub struct Breaker {
 }
 
 impl Breaker {
-    /// Opens when this many different messages have failed with no success between them.
+    /// Opens when this many messages have failed for the first time, with no success between them.
     pub const fn new(messages: usize, probe_interval: Duration) -> Self {
         Self { messages, probe_interval }
     }
@@ -38,25 +38,47 @@ impl Default for Breaker {
     }
 }
 
+/// More are forgotten, which at worst opens the breaker once more.
+const MOST_SUSPECTS: usize = 10_000;
+
 /// One handler's breaker.
 #[derive(Debug)]
 pub(crate) struct Circuit {
     settings: Breaker,
-    /// Spares a run of successes the locks.
+    /// Spares a run of successes the lock.
     has_failures: AtomicBool,
-    failing: Mutex<HashSet<String>>,
     open_since_error: watch::Sender<Option<String>>,
-    next_probe: tokio::sync::Mutex<Instant>,
+    state: Mutex<State>,
 }
+
+#[derive(Debug)]
+struct State {
+    /// The messages that have failed for the first time since the last success.
+    new_failures: usize,
+    /// Those that have failed. To fail again says more about them than about the handler.
+    suspects: HashSet<String>,
+    next_probe: Instant,
+    /// The last goes first: the newest message that has not failed is the likeliest to succeed.
+    waiting: BTreeSet<Rank>,
+    arrivals: u64,
+}
+
+type Rank = (bool, u64);
 
 impl Circuit {
     pub(crate) fn new(settings: Breaker) -> Self {
+        let state = State {
+            new_failures: 0,
+            suspects: HashSet::new(),
+            next_probe: Instant::now(),
+            waiting: BTreeSet::new(),
+            arrivals: 0,
+        };
         Self {
             settings,
             has_failures: AtomicBool::new(false),
-            failing: Mutex::default(),
             open_since_error: watch::Sender::new(None),
-            next_probe: Instant::now().into(),
+            state: Mutex::new(state),
         }
     }
 
@@ -71,29 +93,52 @@ impl Circuit {
     }
 
     /// Waits until the handler may be called. Returns `None` if the consumer stops meanwhile.
-    pub(crate) async fn admit(&self) -> Option<()> {
+    pub(crate) async fn admit(&self, id: &str) -> Option<()> {
         if !self.has_failures.load(Relaxed) || self.open_since_error.borrow().is_none() {
             return Some(());
         }
         let mut state = self.open_since_error.subscribe();
-        let turn_to_probe = async {
-            let mut next_probe = self.next_probe.lock().await;
-            sleep_until(*next_probe).await;
-            *next_probe = Instant::now() + self.settings.probe_interval;
-        };
         let wait = async {
             tokio::select! {
                 _ = state.wait_for(Option::is_none) => {}
-                () = turn_to_probe => {}
+                () = self.turn_to_probe(id) => {}
             }
         };
         step_aside(Box::pin(wait)).await
     }
 
+    async fn turn_to_probe(&self, id: &str) {
+        struct Waiting<'a>(&'a Mutex<State>, Rank);
+        impl Drop for Waiting<'_> {
+            fn drop(&mut self) {
+                lock(self.0).waiting.remove(&self.1);
+            }
+        }
+
+        let (interval, waiting) = (self.settings.probe_interval, {
+            let mut state = lock(&self.state);
+            state.arrivals += 1;
+            let rank = (!state.suspects.contains(id), state.arrivals);
+            state.waiting.insert(rank);
+            Waiting(&self.state, rank)
+        });
+        loop {
+            let look_again = {
+                let (mut state, now) = (lock(&self.state), Instant::now());
+                if state.next_probe <= now && state.waiting.last() == Some(&waiting.1) {
+                    state.next_probe = now + interval;
+                    return;
+                }
+                if state.next_probe <= now { now + interval } else { state.next_probe }
+            };
+            sleep_until(look_again).await;
+        }
+    }
+
     pub(crate) fn succeeded(&self) {
         if self.has_failures.load(Relaxed) {
-            let mut failing = lock(&self.failing);
-            failing.clear();
+            let mut state = lock(&self.state);
+            state.new_failures = 0;
             self.has_failures.store(false, Relaxed);
             if self.open_since_error.send_replace(None).is_some() {
                 tracing::info!("the breaker has closed");
@@ -103,15 +148,18 @@ impl Circuit {
 
     /// Returns whether the breaker is open.
     pub(crate) fn failed(&self, id: &str, error: &str) -> bool {
-        let mut failing = lock(&self.failing);
-        if failing.len() < self.settings.messages {
+        let mut state = lock(&self.state);
+        if state.suspects.len() >= MOST_SUSPECTS {
+            state.suspects.clear();
+        }
+        if state.suspects.insert(id.to_owned()) {
             self.has_failures.store(true, Relaxed);
-            failing.insert(id.to_owned());
-            if failing.len() == self.settings.messages {
+            state.new_failures += 1;
+            if state.new_failures == self.settings.messages {
                 tracing::warn!(error, "the breaker has opened; messages wait for a success");
                 self.open_since_error.send_replace(Some(error.to_owned()));
             }
         }
-        failing.len() == self.settings.messages
+        state.new_failures >= self.settings.messages
     }
 }

@@ -40,6 +40,11 @@ pub trait Claimer: Send + Sync + 'static {
         Ok(())
     }
 
+    /// Asks the server for settings that could make it forget claims.
+    async fn hazards(&self) -> Result<Vec<Hazard>, Error> {
+        Ok(Vec::new())
+    }
+
     /// How long a success is remembered, unless the consumer says otherwise.
     fn usual_memory(&self) -> Duration {
         Duration::from_secs(24 * 3600)
@@ -52,6 +57,15 @@ pub trait Claimer: Send + Sync + 'static {
     fn health(&self) -> Option<Check> {
         None
     }
+}
+
+/// A server's setting that puts a guarantee at risk.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Hazard {
+    /// What can go wrong.
+    pub problem: String,
+    /// What to change.
+    pub remedy: String,
 }
 
 /// One delivery's bid for an entry.

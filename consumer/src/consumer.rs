@@ -107,7 +107,10 @@ impl ConsumerHandle {
             Check::new("outbox_consumer_breaker", Degraded, consumer.router.open_breaker()),
             Check::new("outbox_consumer_keys", Degraded, blocked),
         ];
-        own.into_iter().chain(consumer.subscriber.health()).chain(claims.claimer.health()).collect()
+        let mut servers =
+            Vec::from_iter(consumer.subscriber.health().into_iter().chain(claims.claimer.health()));
+        servers.dedup();
+        own.into_iter().chain(servers).collect()
     }
 
     /// Stops this replica as a shutdown would, until [`resume`](Self::resume): running handlers

@@ -14,6 +14,7 @@ mod consumer;
 mod copying;
 mod dead_letter;
 mod dispatch;
+mod groups;
 mod handlers;
 pub mod layers;
 mod marks;
@@ -32,9 +33,10 @@ pub use base::{ConsumerBase, ConsumerBaseBuilder};
 pub use breaker::Breaker;
 pub use builder::ConsumerBuilder;
 pub use catalog::Catalog;
-pub use claimer::{Claim, Claimer, Ticket};
+pub use claimer::{Claim, Claimer, Hazard, Ticket};
 pub use consumer::{Consumer, ConsumerHandle};
 pub use dead_letter::{DeadLetter, Decision};
+pub use groups::{GroupAdmin, GroupState};
 pub use handlers::{BatchResult, TxClaimer};
 pub use layers::claim::ClaimPolicy;
 pub use marks::{Permanent, PermanentError, RetryAfter, RetryAfterError};
@@ -52,5 +54,6 @@ pub use subscriber::{
 pub mod internal {
     pub use crate::copying::insist;
     pub use crate::dead_letter::{Annotations, headers};
+    pub use crate::projection::remote::{Outline, Remote};
     pub use crate::steps::{Action, Answer, Step, StepRunner, Steps};
 }

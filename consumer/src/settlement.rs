@@ -91,6 +91,7 @@ impl DeliveryOutcome {
         };
         let (disposition, cause) = (self.disposition, self.cause());
         let settled = Settled { group, topic, entry, disposition, cause, result };
+        metrics.record(Measurement::Consumed { topic });
         if let Some(Cause { reason, error, attempts }) = cause {
             let (id, reason) = (entry.map(Entry::id), reason.as_str());
             if settled.is_dead_letter() {

@@ -1,7 +1,10 @@
 //! A delivery's share of its consumer's concurrency. A layer that waits gives its place to another
 //! delivery meanwhile, and learns when its flow ends. Outside a consumer, a wait is only a wait.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{
+    Arc, Mutex,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
 
 use sendoff_outbox::internal::lock;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -20,6 +23,7 @@ pub(crate) struct Places {
 struct Turn {
     places: Arc<Places>,
     place: Mutex<Option<OwnedSemaphorePermit>>,
+    goes_alone: AtomicBool,
 }
 
 impl Places {
@@ -45,7 +49,13 @@ impl Places {
     /// Runs `work` once there is a place for it, or not at all if the places close first.
     pub(crate) async fn take_turn<T>(self: &Arc<Self>, work: impl Future<Output = T>) -> Option<T> {
         let place = Mutex::new(Some(self.place().await?));
-        Some(TURN.scope(Arc::new(Turn { places: self.clone(), place }), work).await)
+        Some(
+            TURN.scope(
+                Arc::new(Turn { places: self.clone(), place, goes_alone: false.into() }),
+                work,
+            )
+            .await,
+        )
     }
 
     async fn place(&self) -> Option<OwnedSemaphorePermit> {
@@ -65,4 +75,13 @@ pub(crate) async fn step_aside<T>(wait: impl Future<Output = T>) -> Option<T> {
 
 pub(crate) fn leave_place() {
     let _ = TURN.try_with(|turn| lock(&turn.place).take());
+}
+
+/// Notes that this delivery's batch has failed it, so that its next call is its own and costs no attempt.
+pub(crate) fn go_alone() {
+    let _ = TURN.try_with(|turn| turn.goes_alone.store(true, Relaxed));
+}
+
+pub(crate) fn goes_alone() -> bool {
+    TURN.try_with(|turn| turn.goes_alone.load(Relaxed)).unwrap_or(false)
 }

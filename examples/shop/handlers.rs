@@ -1,12 +1,24 @@
 //! Two groups, each of which gets every order.
 
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use anyhow::{Result, bail, ensure};
 use sendoff::{Message, Permanent};
 use sqlx::PgPool;
 
 use crate::orders::OrderPlaced;
+
+static IS_QUIET: AtomicBool = AtomicBool::new(false);
+
+pub(crate) fn be_quiet() {
+    IS_QUIET.store(true, Ordering::Relaxed);
+}
+
+fn say(line: String) {
+    if !IS_QUIET.load(Ordering::Relaxed) {
+        println!("{line}");
+    }
+}
 
 pub(crate) async fn charge(pool: PgPool, msg: Message<OrderPlaced>) -> Result<()> {
     let order = msg.event;
@@ -15,12 +27,13 @@ pub(crate) async fn charge(pool: PgPool, msg: Message<OrderPlaced>) -> Result<()
     let insert =
         sqlx::query("INSERT INTO charges VALUES ($1, $2)").bind(order.id).bind(order.cents);
     insert.execute(&pool).await?;
-    println!("  billing  charged order {}", order.id);
+    say(format!("  billing  charged order {}", order.id));
     Ok(())
 }
 
 fn check_card(card: &str) -> Result<()> {
     ensure!(card != "expired", "the card has expired");
+    ensure!(card != "blocked", "the bank has declined the card");
     Ok(())
 }
 
@@ -33,6 +46,6 @@ pub(crate) async fn send_receipt(pool: PgPool, msg: Message<OrderPlaced>) -> Res
     }
 
     sqlx::query("INSERT INTO receipts VALUES ($1)").bind(id).execute(&pool).await?;
-    println!("  mailer   sent the receipt for order {id}");
+    say(format!("  mailer   sent the receipt for order {id}"));
     Ok(())
 }

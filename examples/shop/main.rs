@@ -1,6 +1,7 @@
 //! A small shop on PostgreSQL, RabbitMQ and Redis. `./dev demo` runs it on servers of its own.
 
 mod handlers;
+mod open_day;
 mod orders;
 mod sales;
 
@@ -9,6 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use sendoff::{
     Consumer, ConsumerHandle, DirectEmitter, Entry, Outbox, Relay, Settled,
+    operations::Operator,
     postgres::Postgres,
     projection::{Coordinator, CoordinatorHandle},
     rabbitmq::RabbitMq,
@@ -67,7 +69,13 @@ async fn main() -> Result<()> {
     let (story, relay, billing, mailer, sales) = tokio::join!(
         async {
             let _stop_when_done = stop.drop_guard_ref();
-            timeout(Duration::from_secs(60), shop.story()).await.context("a delivery never came")?
+            let story = timeout(Duration::from_secs(60), shop.story());
+            story.await.context("a delivery never came")??;
+            if std::env::args().any(|argument| argument == "--dashboard") {
+                let operator = Operator::new(&store).broker(&shop.broker);
+                open_day::until_ctrl_c(operator, &shop.pool, &shop.outbox).await?;
+            }
+            Ok(())
         },
         relay.run_until(stop.cancelled()),
         billing.run_until(stop.cancelled()),

@@ -52,7 +52,7 @@ pub enum Error {
 
     /// A new follower found history, and guessing where to start would skip or repeat events.
     #[error(
-        "`{0}` is new and the journal already holds entries; say where it starts with \
+        "`{0}` is new, or has a new topic, and the journal already holds entries; say where it starts with \
          `start_at`, or `--start-at`: at the beginning, or now"
     )]
     StartRequired(String),
@@ -77,6 +77,10 @@ pub enum Error {
     /// The projection did not apply the entry in time.
     #[error("the projection `{0}` has not applied the entry yet; its status says why")]
     WaitTimedOut(String),
+
+    /// Nothing has the name or id that an operator gave.
+    #[error("{0}")]
+    NotFound(String),
 
     /// No connection could be made, or the server did not answer in time.
     #[error("cannot reach {server}: {}", describe(&**source))]

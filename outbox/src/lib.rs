@@ -54,7 +54,7 @@ pub use wire::{Encoded, Format, PlainJson, RawMessage};
 /// What sendoff's own crates share. Not part of the public API.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::context::{Operation, messaging_span};
+    pub use crate::context::{Operation, fail_span, messaging_span};
     pub use crate::error::{tolerate_outage, within};
     pub use crate::health::{Probe, Running};
     pub use crate::journal::{Follower, FollowerSettings, Polled, Read, Tenure};
@@ -62,6 +62,6 @@ pub mod internal {
         check_duration, check_setting_name, ensure, tls_is_off, url_from_env,
     };
     pub use crate::sync::{gather, lock, take_ready};
-    pub use crate::text::{describe, printable};
-    pub use crate::topic::{check_pattern, covers, is_pattern};
+    pub use crate::text::{cause_of, describe, printable};
+    pub use crate::topic::{check_pattern, covers, is_pattern, overlap};
 }

@@ -40,6 +40,18 @@ pub fn covers(pattern: &str, topic: &str) -> bool {
     words.next().is_none()
 }
 
+/// Whether some topic fits both patterns.
+pub fn overlap(a: &str, b: &str) -> bool {
+    for (a, b) in a.split('.').zip(b.split('.')) {
+        if a == ">" || b == ">" {
+            return true;
+        } else if a != b && a != "*" && b != "*" {
+            return false;
+        }
+    }
+    a.split('.').count() == b.split('.').count()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

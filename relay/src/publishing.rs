@@ -2,9 +2,10 @@
 
 use std::{sync::Arc, time::Duration};
 
+use foldhash::HashMap;
 use sendoff_outbox::{
     Backoff, Entry, Error, Measurement, Metrics, PollPhase, PublishError, Publisher,
-    internal::{Operation, messaging_span},
+    internal::{Operation, fail_span, messaging_span},
 };
 use tokio::{task::JoinSet, time::Instant};
 
@@ -104,10 +105,25 @@ async fn publish(
     for (index, span) in spans {
         // An exporter ends a span at its last exit.
         span.in_scope(|| {
-            span.record("otel.status_code", results[index].is_err().then_some("error"))
+            failure(&results[index]).into_iter().for_each(|kind| fail_span(&span, kind))
         });
     }
-    metrics
-        .record(Measurement::PollDuration { phase: PollPhase::Publish, duration: began.elapsed() });
+    let (duration, mut counts) = (began.elapsed(), HashMap::<_, u64>::default());
+    for (entry, result) in entries.iter().zip(&results) {
+        *counts.entry((entry.topic(), failure(result))).or_default() += 1;
+    }
+    for ((topic, error), count) in counts {
+        metrics.record(Measurement::Sent { topic, count, duration, error });
+    }
+    metrics.record(Measurement::PollDuration { phase: PollPhase::Publish, duration });
     results
+}
+
+fn failure(result: &Result<(), PublishError>) -> Option<&'static str> {
+    result.as_ref().err().map(|error| match error {
+        PublishError::Unavailable(_) => "unavailable",
+        PublishError::Unroutable => "unroutable",
+        PublishError::Refused(_) => "refused",
+        _ => "invalid",
+    })
 }

@@ -4,7 +4,7 @@ use std::{
 };
 
 use sendoff_outbox::{
-    Error, Metrics, Publisher,
+    Error, Measurement, Metrics, Publisher,
     internal::{Follower, FollowerSettings, Probe, Running},
 };
 use tokio::sync::Notify;
@@ -80,10 +80,11 @@ impl Relay {
     pub async fn run_until(self, signal: impl Future) -> Result<(), Error> {
         let (RelayHandle { relay, publisher }, stop) = (&self.0, &CancellationToken::new());
         let _running = relay.running.begin();
+        relay.metrics.record(Measurement::Leading { is_leading: false });
         let follow = relay.follower.run(stop, |tenure| async move {
             tokio::select! {
                 result = session::run(relay, Publishing::new(relay, publisher), tenure, stop) => result,
-                never = upkeep::keep_pruning(relay) => match never {},
+                never = upkeep::keep_tidy(relay) => match never {},
                 never = upkeep::keep_sampling(relay) => match never {},
             }
         });

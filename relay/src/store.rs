@@ -61,6 +61,12 @@ pub trait RelayStore: Journal {
         retention: Duration,
         after: Position,
     ) -> Result<Pruned, Error>;
+
+    /// One bounded step of work that only serves operators' questions, such as indexing. Returns
+    /// whether there may be more.
+    async fn keep_up(&self) -> Result<bool, Error> {
+        Ok(false)
+    }
 }
 
 /// A relay's stored state, apart from its position.

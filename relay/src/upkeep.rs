@@ -5,14 +5,38 @@ use std::{convert::Infallible, sync::atomic::Ordering, time::Duration};
 use sendoff_outbox::{Error, Measurement};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::relay::Shared;
+use crate::{Status, relay::Shared};
 
 const PRUNE_INTERVALS: (Duration, Duration) = (Duration::from_millis(200), Duration::from_secs(60));
 /// Between steps of pruning, to leave the database to others.
 const PRUNE_PAUSE: Duration = Duration::from_millis(10);
-const SAMPLE_INTERVALS: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(30));
+const SAMPLE_INTERVALS: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(10));
 
-pub(crate) async fn keep_pruning(relay: &Shared) -> Infallible {
+const INDEX_INTERVAL: Duration = Duration::from_secs(10);
+
+/// What relays and groups alike do for the journal.
+pub(crate) async fn keep_tidy(relay: &Shared) -> Infallible {
+    tokio::select! {
+        never = keep_pruning(relay) => never,
+        never = keep_indexing(relay) => never,
+    }
+}
+
+async fn keep_indexing(relay: &Shared) -> Infallible {
+    let mut pause = INDEX_INTERVAL;
+    loop {
+        sleep(pause).await;
+        let began = Instant::now();
+        let step = relay.store.keep_up().await;
+        if let Err(error) = &step {
+            tracing::warn!(relay = relay.name, %error, "indexing failed, so searches get slower");
+        }
+        // It takes no more than half of one connection's time.
+        pause = if step.unwrap_or(false) { began.elapsed() } else { INDEX_INTERVAL };
+    }
+}
+
+async fn keep_pruning(relay: &Shared) -> Infallible {
     let Some(retention) = relay.policy.retention else { return std::future::pending().await };
     loop {
         if let Err(error) = relay.prunes.observe(prune(relay, retention).await) {
@@ -36,17 +60,35 @@ async fn prune(relay: &Shared, retention: Duration) -> Result<(), Error> {
 }
 
 pub(crate) async fn keep_sampling(relay: &Shared) -> Infallible {
+    /// A gauge keeps its last value, which would go on alerting after the next replica has taken over.
+    struct Gauges<'a>(&'a Shared);
+    impl Drop for Gauges<'_> {
+        fn drop(&mut self) {
+            report(self.0, &Status::default());
+            self.0.metrics.record(Measurement::Leading { is_leading: false });
+        }
+    }
+
+    let _gauges = Gauges(relay);
+    relay.metrics.record(Measurement::Leading { is_leading: true });
     loop {
         let began = Instant::now();
         match relay.store.status(&relay.name).await {
-            Ok(status) => {
-                relay.dead.store(status.dead, Ordering::Relaxed);
-                relay.metrics.record(Measurement::PendingDepth { count: status.pending });
-            }
+            Ok(status) => report(relay, &status),
             Err(error) => tracing::warn!(relay = relay.name, %error, "counting entries failed"),
         }
-        // Counting a large backlog is slow, and must stay a small share of the database's work.
+        // Counting must stay a small share of the database's work.
         sleep(SAMPLE_INTERVALS.0.max(began.elapsed() * 20)).await;
         let _ = timeout(SAMPLE_INTERVALS.1, relay.dead_changed.notified()).await;
     }
+}
+
+fn report(relay: &Shared, status: &Status) {
+    relay.dead.store(status.dead, Ordering::Relaxed);
+    relay.metrics.record(Measurement::PendingDepth { count: status.pending });
+    relay.metrics.record(Measurement::Obstacles {
+        dead: status.dead,
+        waiting_topics: status.waiting_topics.len() as u64,
+        oldest_pending: status.oldest_pending.unwrap_or_default(),
+    });
 }

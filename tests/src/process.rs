@@ -1,6 +1,9 @@
 use std::process::{ExitStatus, Stdio};
 
-use tokio::process::{Child, Command};
+use tokio::{
+    io::{AsyncBufReadExt, BufReader, Lines},
+    process::{Child, ChildStderr, ChildStdout, Command},
+};
 
 /// A process that a test started. Dropping it kills it.
 pub struct Process(Child);
@@ -9,6 +12,15 @@ impl Process {
     /// Starts it.
     pub fn start(command: &mut Command) -> Self {
         Self(command.stdin(Stdio::null()).kill_on_drop(true).spawn().unwrap())
+    }
+
+    /// Starts it, with the lines of its standard output and error.
+    pub fn start_piped(
+        command: &mut Command,
+    ) -> (Self, Lines<BufReader<ChildStdout>>, Lines<BufReader<ChildStderr>>) {
+        let mut process = Self::start(command.stdout(Stdio::piped()).stderr(Stdio::piped()));
+        let (out, log) = (process.0.stdout.take().unwrap(), process.0.stderr.take().unwrap());
+        (process, BufReader::new(out).lines(), BufReader::new(log).lines())
     }
 
     /// Its id.

@@ -4,6 +4,7 @@ use async_nats::{
     HeaderMap, HeaderName, HeaderValue, header, jetstream::stream::RawMessageErrorKind,
 };
 use bytes::Bytes;
+use futures_util::future::try_join_all;
 use sendoff_consumer::{DeadLetter, Decision, internal::headers};
 use sendoff_outbox::{Error, RawMessage, internal::printable};
 
@@ -31,6 +32,30 @@ pub(crate) fn read(topic: &str, headers: Option<&HeaderMap>, body: Bytes) -> Raw
     message
 }
 
+fn headers_of_copy(message: &RawMessage, annotations: &[(&'static str, String)]) -> HeaderMap {
+    let mut room = FOREIGN_HEADER_BYTES;
+    let foreign = message.headers.iter().filter(|(name, value)| {
+        let is_foreign = !name.starts_with("Nats-") && !headers::ALL.contains(&name.as_str());
+        let left = room.checked_sub(name.len() + value.len() + 4).filter(|_| is_foreign);
+        left.inspect(|left| room = *left).is_some()
+    });
+    let own = [
+        (headers::TOPIC, Some(&message.topic)),
+        (MESSAGE_ID, message.id.as_ref()),
+        ("Content-Type", message.content_type.as_ref()),
+    ];
+    let all = (foreign.map(|(name, value)| (name.as_str(), value)))
+        .chain(own.into_iter().filter_map(|(name, value)| Some((name, value?))))
+        .chain(annotations.iter().map(|(name, value)| (*name, value)));
+    let mut headers = HeaderMap::new();
+    for (name, value) in all {
+        if let Ok(name) = name.parse::<HeaderName>() {
+            headers.insert(name, HeaderValue::from_lossy(value));
+        }
+    }
+    headers
+}
+
 impl Nats {
     pub(crate) async fn copy(
         &self,
@@ -38,29 +63,23 @@ impl Nats {
         subject: &str,
         annotations: &[(&'static str, String)],
     ) -> Result<(), Error> {
-        let mut room = FOREIGN_HEADER_BYTES;
-        let foreign = message.headers.iter().filter(|(name, value)| {
-            let is_foreign = !name.starts_with("Nats-") && !headers::ALL.contains(&name.as_str());
-            let left = room.checked_sub(name.len() + value.len() + 4).filter(|_| is_foreign);
-            left.inspect(|left| room = *left).is_some()
-        });
-        let own = [
-            (headers::TOPIC, Some(&message.topic)),
-            (MESSAGE_ID, message.id.as_ref()),
-            ("Content-Type", message.content_type.as_ref()),
-        ];
-        let all = (foreign.map(|(name, value)| (name.as_str(), value)))
-            .chain(own.into_iter().filter_map(|(name, value)| Some((name, value?))))
-            .chain(annotations.iter().map(|(name, value)| (*name, value)));
-        let mut headers = HeaderMap::new();
-        for (name, value) in all {
-            if let Ok(name) = name.parse::<HeaderName>() {
-                headers.insert(name, HeaderValue::from_lossy(value));
-            }
-        }
-        let (subject, body) = (subject.to_owned(), message.body.clone());
+        self.copy_all(std::slice::from_ref(message), subject, annotations).await
+    }
+
+    /// Sends them in order, and then waits for all their acks.
+    pub(crate) async fn copy_all(
+        &self,
+        messages: &[RawMessage],
+        subject: &str,
+        annotations: &[(&'static str, String)],
+    ) -> Result<(), Error> {
         let send = self.0.link.run(|context| async {
-            context.publish_with_headers(subject, headers, body).await?.await
+            let mut acks = Vec::with_capacity(messages.len());
+            for message in messages {
+                let (headers, body) = (headers_of_copy(message, annotations), message.body.clone());
+                acks.push(context.publish_with_headers(subject.to_owned(), headers, body).await?);
+            }
+            try_join_all(acks.into_iter().map(IntoFuture::into_future)).await
         });
         send.await.map(drop)
     }

@@ -156,18 +156,19 @@ impl NatsBuilder {
 
     /// Checks that the server can be reached and accepts the login.
     pub async fn connect(self) -> Result<Nats, Error> {
-        let broker = self.build()?;
+        let broker = self.connect_lazily()?;
         broker.0.link.prepare().await.map(|()| broker)
     }
 
     /// Like [`connect`](Self::connect), but a server that cannot be reached is only logged, so that a
     /// service with a relay can start during an outage. A malformed URL or a refused login still fails.
     pub async fn connect_or_wait(self) -> Result<Nats, Error> {
-        let broker = self.build()?;
+        let broker = self.connect_lazily()?;
         tolerate_outage(broker.0.link.prepare().await).map(|()| broker)
     }
 
-    fn build(self) -> Result<Nats, Error> {
+    /// Checks only the settings. It connects when it is first used.
+    pub fn connect_lazily(self) -> Result<Nats, Error> {
         let Settings { prefix, existing_stream, existing_consumers, replicas, ack_wait, .. } =
             &self.settings;
         let is_name = |name: &String| {

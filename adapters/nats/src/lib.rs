@@ -3,6 +3,7 @@
 //!
 //! Applications reach this crate as `sendoff::nats`.
 
+mod admin;
 mod aside;
 mod broker;
 mod consume;

@@ -23,9 +23,7 @@ type Outcome = Result<(), PublishError>;
 #[async_trait]
 impl Publisher for Nats {
     async fn publish(&self, entries: &[Entry]) -> Vec<Outcome> {
-        let outage =
-            |error: Error| vec![Err(PublishError::Unavailable(error.to_string())); entries.len()];
-        self.publish_all(entries).await.unwrap_or_else(outage)
+        self.publish_as(entries, "").await
     }
 
     fn is_durable(&self) -> bool {
@@ -38,15 +36,24 @@ impl Publisher for Nats {
 }
 
 impl Nats {
-    async fn publish_all(&self, entries: &[Entry]) -> Result<Vec<Outcome>, Error> {
+    /// `suffix` goes after each message's id, so that the stream takes it for a new one.
+    pub(crate) async fn publish_as(&self, entries: &[Entry], suffix: &str) -> Vec<Outcome> {
+        let outage =
+            |error: Error| vec![Err(PublishError::Unavailable(error.to_string())); entries.len()];
+        self.publish_all(entries, suffix).await.unwrap_or_else(outage)
+    }
+
+    async fn publish_all(&self, entries: &[Entry], suffix: &str) -> Result<Vec<Outcome>, Error> {
         let link = &self.0.link;
-        if link.call(|context| self.send(context.client(), entries)).await?.is_ok() {
+        if link.call(|context| self.send(context.client(), entries, suffix)).await?.is_ok() {
             return Ok(vec![Ok(()); entries.len()]);
         }
         // An ack does not say whose it is, so each goes again alone. The stream knows those that it has.
         let alone = link.call(|context| {
             try_join_all(
-                entries.iter().map(|entry| self.send(context.client(), slice::from_ref(entry))),
+                entries
+                    .iter()
+                    .map(|entry| self.send(context.client(), slice::from_ref(entry), suffix)),
             )
         });
         let (mut outcomes, mut verdicts) = (alone.await?, HashMap::new());
@@ -63,7 +70,12 @@ impl Nats {
 
     /// Returns the first failure, if any. One inbox takes all the acks, which costs client and server
     /// much less than one for each.
-    async fn send(&self, client: Client, entries: &[Entry]) -> Result<Outcome, Error> {
+    async fn send(
+        &self,
+        client: Client,
+        entries: &[Entry],
+        suffix: &str,
+    ) -> Result<Outcome, Error> {
         let (link, inbox) = (&self.0.link, Subject::from(client.new_inbox()));
         if client.connection_state() != State::Connected {
             return Err(link.unreachable("the connection is down"));
@@ -71,7 +83,7 @@ impl Nats {
         let mut acks =
             client.subscribe(inbox.clone()).await.map_err(|error| link.unreachable(error))?;
         for entry in entries {
-            let (subject, headers, body) = match self.message(entry, client.max_payload()) {
+            let (subject, headers, body) = match self.message(entry, suffix, client.max_payload()) {
                 Ok(message) => message,
                 Err(error) => return Ok(Err(error)),
             };
@@ -91,6 +103,7 @@ impl Nats {
     fn message(
         &self,
         entry: &Entry,
+        suffix: &str,
         limit: usize,
     ) -> Result<(String, HeaderMap, Bytes), PublishError> {
         let route = self.route(entry.topic());
@@ -108,7 +121,8 @@ impl Nats {
                  `max_payload` and retry it"
             )));
         }
-        headers.insert(header::NATS_MESSAGE_ID, entry.id());
+        // The stream takes a repeated id for a duplicate, whichever service and subject it is from.
+        headers.insert(header::NATS_MESSAGE_ID, [entry.topic(), "#", entry.id(), suffix].concat());
         if *format != Format::Envelope {
             headers.insert("Content-Type", encoded.content_type);
         }

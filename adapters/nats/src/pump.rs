@@ -16,7 +16,7 @@ use tokio::sync::mpsc;
 use crate::{
     lane::{Lane, Pulled},
     subjects,
-    topology::recorded_subjects,
+    topology::recorded,
     unsettled::{Holdings, Tag, Unsettled},
 };
 
@@ -173,7 +173,7 @@ impl Pump {
         {
             let info = self.holdings.info().await?;
             *wanted = Wanted {
-                subjects: recorded_subjects(&info["config"]),
+                subjects: recorded(&info["config"]),
                 as_of: delivered(&info, "consumer_seq"),
             };
         }

@@ -1,6 +1,7 @@
 //! Sets of subjects. NATS has the same wildcards as sendoff's topics.
 
 use sendoff_outbox::internal::covers;
+pub(crate) use sendoff_outbox::internal::overlap;
 
 /// Whether NATS takes it, and it commands nothing.
 pub(crate) fn is_valid(subject: &str) -> bool {
@@ -20,17 +21,6 @@ pub(crate) fn pruned(mut subjects: Vec<String>) -> Vec<String> {
 
 pub(crate) fn contains(subjects: &[String], subject: &str) -> bool {
     subjects.iter().any(|pattern| covers(pattern, subject))
-}
-
-pub(crate) fn overlap(a: &str, b: &str) -> bool {
-    for (a, b) in a.split('.').zip(b.split('.')) {
-        if a == ">" || b == ">" {
-            return true;
-        } else if a != b && a != "*" && b != "*" {
-            return false;
-        }
-    }
-    a.split('.').count() == b.split('.').count()
 }
 
 #[cfg(test)]

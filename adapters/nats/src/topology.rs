@@ -60,8 +60,8 @@ impl GroupNames {
     }
 }
 
-/// The subjects that a consumer's group wants.
-pub(crate) fn recorded_subjects(config: &Value) -> Vec<String> {
+/// What a consumer's group wants: subjects on the main stream, and topics on the other.
+pub(crate) fn recorded(config: &Value) -> Vec<String> {
     config["description"]
         .as_str()
         .unwrap_or_default()
@@ -93,8 +93,15 @@ impl Nats {
         let aside = &names.again.stream;
         self.stream(aside, json!({ "retention": "workqueue", "subjects": [format!("{aside}.>")] }))
             .await?;
-        let again = json!({ "deliver_policy": "all", "filter_subject": names.again_subject });
-        self.put_consumer(&names.again, self.consumer(&names.again).await?, again, None).await?;
+        let existing = self.consumer(&names.again).await?;
+        let topics = existing.iter().flat_map(|info| recorded(&info["config"]));
+        let topics =
+            subjects::pruned(topics.chain(subscription.topics.clone()).collect()).join(" ");
+        let again = json!({
+            "deliver_policy": "all", "filter_subject": names.again_subject,
+            "description": if topics.len() <= DESCRIPTION_BYTES { &topics } else { "" },
+        });
+        self.put_consumer(&names.again, existing, again, None).await?;
         if names.is_existing {
             self.check_existing(&names.main).await?;
         } else {
@@ -114,8 +121,8 @@ impl Nats {
         let taken: Vec<String> =
             serde_json::from_value(stream["subjects"].take()).unwrap_or_default();
         let mut existing = self.consumer(durable).await?;
-        let recorded = existing.as_ref().map(|info| recorded_subjects(&info["config"]));
-        let all = subjects::pruned([recorded.unwrap_or_default(), wanted].concat());
+        let known = existing.as_ref().map(|info| recorded(&info["config"]));
+        let all = subjects::pruned([known.unwrap_or_default(), wanted].concat());
         let description = all.join(" ");
         ensure(
             description.len() <= DESCRIPTION_BYTES,

@@ -5,6 +5,7 @@ use crate::schema::Schema;
 
 const LEASE_LOST: &str = "SO001";
 const PROJECTION_REFUSED: &str = "SO003";
+const NOT_FOUND: &str = "SO004";
 const SEQUENCE_WENT_BACK: &str = "SO002";
 
 /// What every driver can tell of a server's error. Its detail is left out: that may quote a row.
@@ -38,6 +39,7 @@ pub(crate) fn classify(schema: &Schema, server: Option<ServerError>, source: Box
     let is = |state: SqlState| error.code == state.code();
     match (error.code.as_str(), error.constraint.as_deref()) {
         (SEQUENCE_WENT_BACK, _) => Error::SequenceWentBack(error.text()),
+        (NOT_FOUND, _) => Error::NotFound(error.text()),
         (PROJECTION_REFUSED, Some(name)) => {
             Error::Projection { name: name.to_owned(), problem: error.text() }
         }

@@ -7,11 +7,9 @@ use sendoff_consumer::{
     Acker, Cause, Content, DeadLetter, Decision, Deliveries, Delivery, KeyOrder, OnDeadLetter,
     Subscriber, Subscription,
 };
-use sendoff_outbox::{
-    Batch, Check, Error, Position, RawMessage, ReadLimit, internal::check_setting_name,
-};
+use sendoff_outbox::{Batch, Check, Error, Position, ReadLimit, internal::check_setting_name};
 use sendoff_relay::internal::{Answer, Feed, FeedSettings, KeyWaits, Reply};
-use tokio_postgres::{Row, types::Type};
+use tokio_postgres::types::Type;
 
 use crate::{
     Postgres,
@@ -71,46 +69,7 @@ impl Subscriber for Postgres {
         group: &str,
         decide: &mut (dyn for<'a> FnMut(&'a DeadLetter) -> Decision + Send),
     ) -> Result<(), Error> {
-        let page = concat!(
-            "SELECT position, ",
-            entry_columns!(),
-            ", attempts, reason, last_error, failed_at
-             FROM (SELECT position, seq, attempts, reason, last_error, failed_at FROM @schema@.held
-                   WHERE follower = $1 AND dead AND position > $2 ORDER BY position LIMIT 50) h,
-                  LATERAL (SELECT * FROM @schema@.entries WHERE seq = h.seq OFFSET 0) e
-             ORDER BY position"
-        );
-        let apply = "SELECT (SELECT count(@schema@.retry(id, $1)) FROM unnest($2) id),
-                            (SELECT count(@schema@.discard(id, $1)) FROM unnest($3) id)";
-        let (connections, follower, mut after) =
-            (&self.0.connections, follower(group)?, Some(0_i64));
-        while let Some(position) = after {
-            let rows = connections
-                .query(page, &[(&follower, Type::TEXT), (&position, Type::INT8)])
-                .await?;
-            after = rows.last().map(|row| row.get(0));
-            let (mut redriven, mut discarded) = (Vec::new(), Vec::new());
-            for letter in rows.iter().map(|row| dead_letter(group, row)) {
-                match decide(&letter) {
-                    Decision::Keep => {}
-                    Decision::Redrive => redriven.push(letter.message.id),
-                    Decision::Discard => discarded.push(letter.message.id),
-                    Decision::Stop => {
-                        after = None;
-                        break;
-                    }
-                }
-            }
-            if redriven.len() + discarded.len() > 0 {
-                let params = [
-                    (&follower as _, Type::TEXT),
-                    (&redriven as _, Type::TEXT_ARRAY),
-                    (&discarded as _, Type::TEXT_ARRAY),
-                ];
-                connections.query(apply, &params).await?;
-            }
-        }
-        Ok(())
+        self.sift_dead(&follower(group)?, None, &[], decide).await
     }
 
     fn is_durable(&self) -> bool {
@@ -142,21 +101,6 @@ impl Postgres {
         let mut params = vec![(&follower as _, Type::TEXT)];
         params.extend([&after, &entries, &bytes].map(|value| (value as _, Type::INT8)));
         rows::batch(self.0.connections.query(read, &params).await?)
-    }
-}
-
-fn dead_letter(group: &str, row: &Row) -> DeadLetter {
-    let message = match rows::record(row).entry {
-        Ok(entry) => RawMessage::of(&entry),
-        Err(row) => RawMessage { topic: row.topic, id: Some(row.id), ..RawMessage::default() },
-    };
-    DeadLetter {
-        message,
-        group: group.to_owned(),
-        reason: row.get::<_, Option<_>>("reason").unwrap_or_else(|| "undecodable".to_owned()),
-        error: row.get::<_, Option<_>>("last_error").unwrap_or_default(),
-        attempts: rows::attempts(row, "attempts"),
-        failed_at: row.get("failed_at"),
     }
 }
 

@@ -19,8 +19,12 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::{PgDriver, Postgres, connection::Connections, rows::bigint};
 
-/// No key holds a space.
-const MARK_DONE: &str = "SELECT @schema@.mark_done(string_to_array($1, ' '), $2::float8, $3)::text";
+/// A row for each key that was not done. No key holds a space.
+const MARK_DONE: &str =
+    "SELECT FROM generate_series(1, @schema@.mark_done(string_to_array($1, ' '), $2::interval))";
+/// The same at much less cost, for one key that the inbox has no row of.
+const MARK_NEW: &str =
+    "INSERT INTO @schema@.inbox VALUES (now() + $2::interval, $1) ON CONFLICT DO NOTHING";
 const PRUNE_INTERVAL: Duration = Duration::from_secs(60);
 const PRUNE_PAUSE: Duration = Duration::from_millis(10);
 const FULL_PRUNE_STEP: u64 = 5000;
@@ -34,6 +38,7 @@ struct Shared<D> {
     store: Postgres,
     pool: Box<dyn Database<D>>,
     mark_done: String,
+    mark_new: String,
     tasks: OnceLock<(Steps, AbortOnDropHandle<Infallible>)>,
 }
 
@@ -43,6 +48,7 @@ impl<D: PgDriver> Inbox<D> {
     pub fn new(store: &Postgres, pool: impl Database<D>) -> Self {
         Self(Arc::new(Shared {
             mark_done: store.0.connections.schema.sql(MARK_DONE),
+            mark_new: store.0.connections.schema.sql(MARK_NEW),
             store: store.clone(),
             pool: Box::new(pool),
             tasks: OnceLock::new(),
@@ -127,11 +133,15 @@ impl<D: PgDriver> TxClaimer for Inbox<D> {
         let mut sorted: Vec<_> = keys.iter().map(String::as_str).collect();
         // So that two batches lock them in one order.
         sorted.sort_unstable();
-        let (seconds, millis) =
-            (remember.as_secs_f64(), patience.as_millis().clamp(1, i32::MAX as u128));
-        let params = [sorted.join(" "), seconds.to_string(), millis.to_string()];
-        let (session, marked) = self.0.pool.begin_with(&self.0.mark_done, &params).await?;
-        Ok((marked.and_then(|count| count.parse().ok()) == Some(keys.len())).then_some(session))
+        let params = [sorted.join(" "), format!("{} microseconds", remember.as_micros())];
+        let quick = (keys.len() == 1).then_some(&self.0.mark_new);
+        for statement in quick.into_iter().chain([&self.0.mark_done]) {
+            let (session, marked) = self.0.pool.begin_with(statement, &params, patience).await?;
+            if marked == keys.len() as u64 {
+                return Ok(Some(session));
+            }
+        }
+        Ok(None)
     }
 
     async fn ingest(&self, tx: Tx<'_, D>, entries: &[Entry]) -> Result<(), Error> {

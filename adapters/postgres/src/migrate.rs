@@ -30,6 +30,11 @@ const MIGRATIONS: [Migration; 1] = [Migration {
         include_str!("../migrations/0001/shadow.sql"),
         include_str!("../migrations/0001/prune.sql"),
         include_str!("../migrations/0001/inbox.sql"),
+        include_str!("../migrations/0001/counts.sql"),
+        include_str!("../migrations/0001/blocks.sql"),
+        include_str!("../migrations/0001/list.sql"),
+        include_str!("../migrations/0001/inspect.sql"),
+        include_str!("../migrations/0001/repair.sql"),
     ),
 }];
 const KNOWN: i32 = MIGRATIONS.len() as i32;
@@ -98,10 +103,36 @@ async fn apply(client: &mut Client, schema: &Schema) -> Result<usize, tokio_post
     tx.commit().await.map(|()| applied)
 }
 
+/// How far a schema has been migrated.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[non_exhaustive]
+pub struct MigrationStatus {
+    /// The schema's version, which is 0 before the first migration.
+    pub version: u32,
+    /// The newest version that this library knows.
+    pub latest: u32,
+    /// Whether this library can run on it. A newer schema is fine unless it says otherwise.
+    pub is_usable: bool,
+}
+
+pub(crate) async fn status(connections: &Connections) -> Result<MigrationStatus, Error> {
+    let (version, needs_library) = match applied(connections).await {
+        Err(Error::Schema(_)) => (0, 0),
+        applied => applied?,
+    };
+    Ok(MigrationStatus {
+        version: version.cast_unsigned(),
+        latest: KNOWN.cast_unsigned(),
+        is_usable: (needs_library..=version).contains(&KNOWN),
+    })
+}
+
+async fn applied(connections: &Connections) -> Result<(i32, i32), Error> {
+    connections.query_one(APPLIED, &[]).await.map(|row| (row.get(0), row.get(1)))
+}
+
 pub(crate) async fn check(connections: &Connections) -> Result<(), Error> {
-    let schema = &connections.schema;
-    let row = connections.query_one(APPLIED, &[]).await?;
-    let (version, needs_library): (i32, i32) = (row.get(0), row.get(1));
+    let (schema, (version, needs_library)) = (&connections.schema, applied(connections).await?);
     if version < KNOWN {
         return Err(schema.needs_migration(&format!("outdated, at version {version} of {KNOWN}")));
     }

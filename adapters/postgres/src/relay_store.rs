@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use async_trait::async_trait;
-use sendoff_outbox::{Batch, Error, Lease, Position, ReadLimit};
+use sendoff_outbox::{Batch, Error, Lease, Position, ReadLimit, internal::cause_of};
 use sendoff_relay::{
     DeadEntry, Due, DueCursor, Held, Outcome, Progress, Pruned, RelayStore, Resumed, Status,
     WaitingTopic,
@@ -13,6 +13,7 @@ use crate::{
     Postgres,
     errors::unexpected_answer,
     groups,
+    operations::NO_REASON,
     rows::{self, attempts, bigint, bigints, entry_columns, seconds, unsigned},
 };
 
@@ -114,14 +115,8 @@ impl RelayStore for Postgres {
     }
 
     async fn status(&self, relay: &str) -> Result<Status, Error> {
-        let (connections, params) = (&self.0.connections, [(&relay as _, Type::TEXT)]);
-        // It takes time in proportion to the backlog.
-        let counts = connections.query_within(
-            connections.timeout * 4,
-            "SELECT * FROM @schema@.status($1)",
-            &params,
-        );
-        let counts = counts.await?.pop().ok_or_else(unexpected_answer)?;
+        let status = "SELECT * FROM @schema@.status($1)";
+        let counts = self.0.connections.query_one(status, &[(&relay, Type::TEXT)]).await?;
         Ok(Status {
             pending: unsigned(&counts, 0),
             claiming: unsigned(&counts, 1),
@@ -171,6 +166,10 @@ impl RelayStore for Postgres {
         let (entries, continue_after) = self.0.connections.run_alone(&prune).await?;
         Ok(Pruned { entries, continue_after })
     }
+
+    async fn keep_up(&self) -> Result<bool, Error> {
+        Ok(self.0.connections.run_alone("SELECT @schema@.keep_up()::integer, NULL").await?.0 == 1)
+    }
 }
 
 impl Postgres {
@@ -213,6 +212,7 @@ fn changes(progress: &Progress) -> Value {
             "retry_in": failure.retry_in.map(|delay| delay.as_secs_f64()),
             "error": failure.error,
             "reason": failure.reason,
+            "cause": failure.retry_in.is_none().then(|| cause_of(failure.reason.unwrap_or(NO_REASON), &failure.error)),
             "leaves_line": failure.leaves_line,
         })
     });

@@ -65,6 +65,11 @@ impl Postgres {
         migrate::run(&self.0.connections).await
     }
 
+    /// The schema's version, beside this library's.
+    pub async fn migration_status(&self) -> Result<migrate::MigrationStatus, Error> {
+        migrate::status(&self.0.connections).await
+    }
+
     /// What [`migrate`](Self::migrate) would run on a schema at version `current`, which is 0 for a
     /// new one, as SQL for another tool. Run it in one transaction.
     pub fn migration_sql(schema: &str, current: u32) -> Result<String, Error> {

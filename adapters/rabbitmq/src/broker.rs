@@ -144,18 +144,19 @@ impl RabbitMqBuilder {
 
     /// Checks that the broker can be reached and accepts the login, and declares the exchange.
     pub async fn connect(self) -> Result<RabbitMq, Error> {
-        let broker = self.build()?;
+        let broker = self.connect_lazily()?;
         broker.prepare().await.map(|()| broker)
     }
 
     /// Like [`connect`](Self::connect), but a broker that cannot be reached is only logged, so that a
     /// service with a relay can start during an outage. A malformed URL or a refused login still fails.
     pub async fn connect_or_wait(self) -> Result<RabbitMq, Error> {
-        let broker = self.build()?;
+        let broker = self.connect_lazily()?;
         tolerate_outage(broker.prepare().await).map(|()| broker)
     }
 
-    fn build(self) -> Result<RabbitMq, Error> {
+    /// Checks only the settings. It connects when it is first used.
+    pub fn connect_lazily(self) -> Result<RabbitMq, Error> {
         check_duration("timeout", self.timeout, Duration::from_millis(10))?;
         check_setting_name("exchange", &self.exchange)?;
         let link = |purpose| Link::new(&self.url, self.ca_file.as_deref(), purpose, self.timeout);

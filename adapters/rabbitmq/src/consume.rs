@@ -85,7 +85,11 @@ impl RabbitMq {
                     plan.names.group
                 )))
             }
-            declared => declared.map(|()| channel),
+            Err(error) => Err(error),
+            Ok(()) => {
+                self.record(plan).await;
+                Ok(channel)
+            }
         }
     }
 }

@@ -9,6 +9,7 @@ use crate::{
     received::{QUEUE, Received},
     sender::Message,
     topology::{Exchange, GroupNames},
+    turn::POLLS,
 };
 
 const BATCH: usize = 100;
@@ -28,9 +29,11 @@ impl RabbitMq {
         decide: &mut (dyn FnMut(&DeadLetter) -> Decision + Send),
     ) -> Result<(), Error> {
         let link = &self.0.receiver;
+        link.declare_classic(&names.turnstile).await?;
+        let _turn = link.take_turn(&names.turnstile).await?;
         let channel = link.call(link.channel()).await?;
         // Only those that were there at the start: one that fails again would go round for ever.
-        let (mut leaving, mut left) = (Leaving::default(), None);
+        let (mut leaving, mut left, mut staying) = (Leaving::default(), None, 0);
         let get =
             || link.run(channel.basic_get(names.dead_letter_queue.clone(), Default::default()));
         while left != Some(0)
@@ -38,6 +41,7 @@ impl RabbitMq {
         {
             left = Some(left.map_or(message_count, |left| left - 1));
             let tag = delivery.delivery_tag;
+            staying += 1;
             let (mut received, message) = Received::read(delivery, names.queue.clone(), &[]);
             let header = |name| message.headers.get(name);
             if let Some(queue) = header(QUEUE).or(header("x-first-death-queue")) {
@@ -56,6 +60,7 @@ impl RabbitMq {
                     let copy = |headers| received.copy(Exchange::to_queues(), queue, headers);
                     leaving.copies.extend(letter.way_back(decision).map(copy));
                     leaving.tags.push(tag);
+                    staying -= 1;
                 }
             }
             let bytes: usize = leaving.copies.iter().map(|copy| copy.body.len()).sum();
@@ -65,7 +70,17 @@ impl RabbitMq {
         }
         self.send_off(&channel, leaving).await?;
         // Closing gives back what was not acknowledged.
-        link.run(channel.close(200, "done".into())).await
+        link.run(channel.close(200, "done".into())).await?;
+        // That takes a moment, in which the next look would miss them.
+        let expected = u64::from(left.unwrap_or(0)) + staying;
+        for polls in 1..=20 {
+            let depth = self.depth(names.dead_letter_queue.clone()).await?;
+            if depth.is_none_or(|(ready, _)| ready >= expected) {
+                break;
+            }
+            tokio::time::sleep(POLLS.delay(polls)).await;
+        }
+        Ok(())
     }
 
     /// A dead letter is acknowledged only after its copy is confirmed, so an interruption loses none.

@@ -4,15 +4,18 @@
 //! Applications reach this crate as `sendoff::rabbitmq`.
 
 mod acks;
+mod admin;
 mod broker;
 mod consume;
 mod dead_letters;
+mod directory;
 mod layout;
 mod link;
 mod publish;
 mod received;
 mod sender;
 mod topology;
+mod turn;
 mod unsettled;
 
 pub use broker::{RabbitMq, RabbitMqBuilder};

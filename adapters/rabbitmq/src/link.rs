@@ -98,6 +98,18 @@ impl Link {
         self.call(async { call.await.map_err(|error| self.error(error)) }).await
     }
 
+    /// [`run`](Self::run), with `None` if what the call names is not there. Its channel is then closed.
+    pub(crate) async fn find<T>(
+        &self,
+        call: impl Future<Output = lapin::Result<T>>,
+    ) -> Result<Option<T>, Error> {
+        let is_missing = |error: &lapin::Error| matches!(error.kind(), ErrorKind::ProtocolError(refusal) if refusal.get_id() == 404);
+        self.run(async {
+            call.await.map(Some).or_else(|it| if is_missing(&it) { Ok(None) } else { Err(it) })
+        })
+        .await
+    }
+
     pub(crate) async fn channel(&self) -> Result<Channel, Error> {
         self.connection().await?.create_channel().await.map_err(|error| self.error(error))
     }

@@ -45,7 +45,7 @@ impl Publisher for RabbitMq {
 
 impl RabbitMq {
     /// An entry's names are short enough for AMQP, so nothing is truncated.
-    fn message(&self, entry: &Entry) -> Result<Message, PublishError> {
+    pub(crate) fn message(&self, entry: &Entry) -> Result<Message, PublishError> {
         let route = self.route(entry.topic());
         let (exchange, routing_key) = route
             .resolve(entry.topic())

@@ -1,6 +1,8 @@
 //! The exchanges and queues. RabbitMQ refuses a redeclaration with other arguments, so changing any
 //! of them here breaks every queue that users already have.
 
+use std::collections::BTreeSet;
+
 use lapin::{
     Channel, ExchangeKind,
     options::{ExchangeDeclareOptions, QueueDeclareOptions},
@@ -14,6 +16,7 @@ use sendoff_outbox::{
 
 use crate::{
     RabbitMq,
+    directory::Feed,
     layout::{Queue, QueueKind, Route},
 };
 
@@ -66,6 +69,8 @@ pub(crate) struct GroupNames {
     pub(crate) dead_letter_queue: ShortString,
     /// Where dead letters that block their keys come back.
     pub(crate) way_back: ShortString,
+    /// An empty queue, at which those who look at the dead letters take turns.
+    pub(crate) turnstile: ShortString,
 }
 
 impl GroupNames {
@@ -79,6 +84,7 @@ impl GroupNames {
             dead_letter_exchange: Exchange::fanout(name(".dlx")?),
             dead_letter_queue: name(".dlq")?,
             way_back: name("#again")?,
+            turnstile: name("#look")?,
         })
     }
 
@@ -155,6 +161,15 @@ impl Plan {
             "RabbitMQ keeps no history for a new group; leave `start_at` out",
         )?;
         Ok(Self { names, sources, is_ordered: order.is_some() })
+    }
+
+    pub(crate) fn feeds(&self) -> BTreeSet<Feed> {
+        let feed = |Source { topic, queue, .. }: &Source| Feed {
+            topic: topic.clone(),
+            queue: queue.name.clone(),
+            is_own: queue.kind != QueueKind::Existing,
+        };
+        self.sources.iter().map(feed).collect()
     }
 
     /// The queues to consume, each once.

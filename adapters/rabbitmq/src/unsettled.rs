@@ -22,7 +22,7 @@ use crate::{
 
 /// A message expires only at the head of its queue, so each of these milliseconds has a queue of its
 /// own. Other delays are made up of several.
-const WAITING_ROOMS: [u64; 6] = [3_600_000, 300_000, 30_000, 5_000, 1_000, 100];
+pub(crate) const WAITING_ROOMS: [u64; 6] = [3_600_000, 300_000, 30_000, 5_000, 1_000, 100];
 
 pub(crate) struct Origin {
     pub(crate) broker: RabbitMq,

@@ -7,6 +7,7 @@ pub(crate) const URL_FORM: &str = "the Redis URL must look like redis://:passwor
     redis+sentinel://:password@host:26379,other:26379/master/0, with any @ / ? # or % in the \
     password percent-encoded";
 
+#[derive(Clone)]
 pub(crate) struct Address {
     /// Each with the login and database of the server that holds the data.
     pub(crate) hosts: Vec<ConnectionInfo>,
@@ -14,6 +15,7 @@ pub(crate) struct Address {
     pub(crate) sentinel: Option<Sentinel>,
 }
 
+#[derive(Clone)]
 pub(crate) struct Sentinel {
     pub(crate) master: String,
     pub(crate) login: RedisConnectionInfo,

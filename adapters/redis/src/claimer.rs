@@ -1,7 +1,7 @@
 use std::{fmt, path::PathBuf, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use sendoff_consumer::{Claim, Claimer, Ticket, internal::Steps};
+use sendoff_consumer::{Claim, Claimer, Hazard, Ticket, internal::Steps};
 use sendoff_outbox::{
     Check, Error,
     internal::{Probe, check_duration, check_setting_name, url_from_env},
@@ -16,7 +16,7 @@ use crate::{link::Link, runner::Runner};
 pub struct RedisClaimer {
     steps: Steps,
     namespace: Arc<str>,
-    server: Arc<str>,
+    link: Arc<Link>,
     reachable: Arc<Probe>,
 }
 
@@ -78,9 +78,10 @@ impl RedisClaimerBuilder {
         check_duration("timeout", self.timeout, Duration::from_millis(10))?;
         let link = Link::new(&self.url, self.ca_file.as_deref(), self.timeout)?;
         let connection = link.connect().await.map_err(|error| link.error(error))?;
-        let (server, reachable) = (link.server.as_str().into(), Arc::<Probe>::default());
-        let steps = Steps::start(Runner::new(link, connection, &self.namespace, reachable.clone()));
-        Ok(RedisClaimer { steps, namespace: self.namespace.into(), server, reachable })
+        let reachable = Arc::<Probe>::default();
+        let steps =
+            Steps::start(Runner::new(link.clone(), connection, &self.namespace, reachable.clone()));
+        Ok(RedisClaimer { steps, namespace: self.namespace.into(), link: link.into(), reachable })
     }
 }
 
@@ -120,6 +121,10 @@ impl Claimer for RedisClaimer {
         self.steps.set_note(key, note, keep).await
     }
 
+    async fn hazards(&self) -> Result<Vec<Hazard>, Error> {
+        self.link.hazards().await.map_err(|error| self.link.error(error))
+    }
+
     fn is_durable(&self) -> bool {
         true
     }
@@ -132,7 +137,7 @@ impl Claimer for RedisClaimer {
 impl fmt::Debug for RedisClaimer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("RedisClaimer")
-            .field("server", &self.server)
+            .field("server", &self.link.server)
             .field("namespace", &self.namespace)
             .finish()
     }

@@ -1,9 +1,11 @@
 use std::{path::Path, time::Duration};
 
+use futures_util::future::select_ok;
 use redis::{
     AsyncConnectionConfig, Client, ConnectionInfo, ErrorKind, InfoDict, RedisError, RedisResult,
     aio::MultiplexedConnection, cluster::ClusterClient, cluster_async::ClusterConnection,
 };
+use sendoff_consumer::Hazard;
 use sendoff_outbox::{
     Error,
     internal::{ensure, tls_is_off},
@@ -12,6 +14,7 @@ use sendoff_outbox::{
 use crate::address::{Address, URL_FORM};
 
 /// How to reach one server, cluster, or master of sentinels.
+#[derive(Clone)]
 pub(crate) struct Link {
     address: Address,
     #[cfg(feature = "tls")]
@@ -67,10 +70,8 @@ impl Link {
             return Ok(Connection::Server(server));
         };
         let says = |name, value: &str| info.get::<String>(name).is_some_and(|it| it == value);
-        if info.get::<u64>("maxmemory") > Some(0) && !says("maxmemory_policy", "noeviction") {
-            tracing::warn!(
-                "Redis may evict claims, and duplicates then run again; use `noeviction`"
-            );
+        if let Some(Hazard { problem, remedy }) = eviction(&info) {
+            tracing::warn!("{problem}; {remedy}");
         }
         if says("cluster_enabled", "1") {
             self.open_cluster().await.map(Connection::Cluster)
@@ -79,6 +80,21 @@ impl Link {
         } else {
             Ok(Connection::Server(server))
         }
+    }
+
+    /// Of the first host that answers. A cluster's nodes are taken to be set up alike.
+    pub(crate) async fn hazards(&self) -> RedisResult<Vec<Hazard>> {
+        let ask = async |host| {
+            let mut server = self.open(self.locate(host).await?).await?;
+            redis::cmd("INFO").query_async::<InfoDict>(&mut server).await
+        };
+        let (info, _) =
+            select_ok(self.address.hosts.iter().map(|host| Box::pin(ask(host)))).await?;
+        let forgets = (info.get::<u8>("aof_enabled") == Some(0)).then(|| Hazard {
+            problem: "a restart of Redis loses recent claims, and duplicates then run again".into(),
+            remedy: "set `appendonly yes`".into(),
+        });
+        Ok(eviction(&info).into_iter().chain(forgets).collect())
     }
 
     /// The host itself, or the master that it names if it is a sentinel.
@@ -137,4 +153,12 @@ impl Link {
             Error::backend(&self.server, error)
         }
     }
+}
+
+fn eviction(info: &InfoDict) -> Option<Hazard> {
+    let policy = info.get::<String>("maxmemory_policy").filter(|it| it != "noeviction")?;
+    Some(Hazard {
+        problem: format!("Redis may evict claims under `{policy}`, and duplicates then run again"),
+        remedy: "set `maxmemory-policy noeviction`".into(),
+    })
 }

@@ -55,8 +55,11 @@ pub(super) async fn relay() -> Result<f64> {
 /// its acks.
 pub(super) async fn raw() -> Result<f64> {
     let ((_, context), entries) = (reset().await?, entries(0..ENTRIES)?);
-    let message =
-        |it: &Entry| PublishMessage::build().message_id(it.id()).payload(it.to_envelope().into());
+    let message = |it: &Entry| {
+        PublishMessage::build()
+            .message_id([it.topic(), "#", it.id()].concat())
+            .payload(it.to_envelope().into())
+    };
     let batches =
         Vec::from_iter(entries.chunks(1000).map(|it| Vec::from_iter(it.iter().map(message))));
     let began = Instant::now();

@@ -150,9 +150,11 @@ impl<C: TxClaimer> ConsumerBuilder<C> {
     ///
     /// The group is then [`ordered`](Self::ordered), and by default a dead letter blocks its key.
     pub fn ingest(mut self, topic: impl Into<String>) -> Self {
+        let topic = topic.into();
+        self.ingested.push(topic.clone());
         self.order.get_or_insert(crate::OnDeadLetter::BlockKey);
         let claimer = self.claimer.clone();
-        self.add_batched(Address::topic(topic.into()), |setup| {
+        self.add_batched(Address::topic(topic), |setup| {
             let transactions = Arc::new(Transactions::new(claimer, setup));
             batched(setup, move |entries: Vec<Entry>| {
                 let (transactions, count) = (transactions.clone(), entries.len());

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use sendoff_outbox::{
     Error, PlainJson, Start,
-    internal::{check_duration, check_pattern, ensure},
+    internal::{check_duration, check_pattern, ensure, overlap},
 };
 use tower::{layer::util::Identity, service_fn};
 
@@ -27,6 +27,7 @@ pub struct ConsumerBuilder<C> {
     subscriber: Arc<dyn Subscriber>,
     plans: Vec<Plan>,
     has_batches: bool,
+    ingested: Vec<String>,
     mistake: Option<&'static str>,
     catalog: Catalog,
     plain_json: Vec<(String, PlainJson)>,
@@ -50,6 +51,7 @@ impl<C: Claimer> ConsumerBuilder<C> {
             subscriber,
             plans: Vec::new(),
             has_batches: false,
+            ingested: Vec::new(),
             mistake: None,
             catalog: Catalog::new(),
             plain_json: Vec::new(),
@@ -74,7 +76,8 @@ impl<C> ConsumerBuilder<C> {
         self
     }
 
-    /// Where a new group begins. One that follows the journal needs this if its topics have history.
+    /// Where a new group begins. One that follows the journal needs this if its topics have history, and
+    /// also for a topic that it adds later.
     pub fn start_at(mut self, start: Start) -> Self {
         self.start = Some(start);
         self
@@ -156,6 +159,7 @@ impl<C> ConsumerBuilder<C> {
             policy: own.unwrap_or_else(|| policy.clone()),
             circuit: self.breaker.map(Circuit::new),
             waits: self.waits,
+            metrics: base.observers.metrics.clone(),
         };
         let router = Arc::new(Router::new(self.plans, &setup, self.catalog, rules)?);
         base = ConsumerBase { retry: RetryLayer::by(router.clone()), ..base };
@@ -201,6 +205,15 @@ impl<C> ConsumerBuilder<C> {
         topics
             .chain(self.plain_json.iter().map(|(it, _)| it))
             .try_for_each(|it| check_pattern(it))?;
+        for topic in &self.ingested {
+            let handlers = self.plans.iter().filter(|plan| overlap(&plan.address.topic, topic));
+            let ingests = self.ingested.iter().filter(|other| overlap(other, topic));
+            let rule = format!(
+                "what another handler takes of `{topic}` would not be ingested; give that handler a \
+                 group of its own"
+            );
+            ensure(handlers.count() == ingests.count(), &rule)?;
+        }
         ensure(
             self.order.is_none() || self.subscriber.key_order() != KeyOrder::Unsupported,
             "this transport cannot keep keys in order; leave `ordered` out, or use another",

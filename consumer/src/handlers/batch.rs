@@ -4,7 +4,7 @@
 use std::{future::poll_fn, sync::Arc, task::Poll, time::Duration};
 
 use futures_util::future::BoxFuture;
-use sendoff_outbox::{BoxError, internal::gather};
+use sendoff_outbox::{BoxError, Observability, Principal, internal::gather};
 use tokio::{
     sync::{mpsc, oneshot},
     task::JoinSet,
@@ -14,7 +14,7 @@ use tokio::{
 use super::{Handler, Input, Setup};
 use crate::{
     layers::guard,
-    turn::{leave_place, step_aside},
+    turn::{go_alone, goes_alone, leave_place, step_aside},
 };
 
 /// Entries gather while a call runs, but wait no longer than this for a slow one.
@@ -44,8 +44,8 @@ impl<E: Into<BoxError>> BatchResult for Vec<Result<(), E>> {
 }
 
 type Call<I> = dyn Fn(Vec<I>) -> BoxFuture<'static, Results> + Send + Sync;
-/// Dropping the sender tells the entry to go alone.
-type Waiter<I> = (I, oneshot::Sender<Result<(), BoxError>>);
+/// `None` says that there was nothing to share, and dropping the sender that the batch has failed.
+type Waiter<I> = (I, oneshot::Sender<Option<Result<(), BoxError>>>);
 
 pub(crate) fn batched<I: Input>(
     setup: &Setup,
@@ -59,17 +59,23 @@ pub(crate) fn batched<I: Input>(
         let (call, waiters) = (call.clone(), waiters.clone());
         Box::pin(async move {
             // One that has failed before would only take others down again.
-            if entry.attempt() == 1 {
-                let (input, (sender, result)) = (I::read(entry.clone())?, oneshot::channel());
+            if entry.attempt() == 1 && !goes_alone() {
+                let (input, (sender, answer)) = (I::read(entry.clone())?, oneshot::channel());
                 leave_place();
-                if waiters.send((input, sender)).await.is_ok()
-                    && let Ok(result) = result.await
-                {
-                    return result;
+                let _ = waiters.send((input, sender)).await;
+                match answer.await {
+                    Ok(Some(result)) => return result,
+                    Ok(None) if step_aside(async {}).await.is_some() => {}
+                    // Waiting for a place here would use up the handler's timeout.
+                    _ => {
+                        go_alone();
+                        return Err("its batch has failed, so it is tried alone".into());
+                    }
                 }
-                step_aside(async {}).await;
             }
-            call(vec![I::read(entry)?]).await?.into_iter().collect()
+            // A shared call has no one entry's context, so this has none either.
+            let alone = async { call(vec![I::read(entry)?]).await?.into_iter().collect() };
+            Principal::default().scope(Observability::new().scope(alone)).await
         })
     })
 }
@@ -93,9 +99,9 @@ async fn keep_calling<I: Input>(
 
 async fn share<I: Input>(call: Arc<Call<I>>, waiters: Vec<Waiter<I>>, deadline: Duration) {
     let (inputs, mut senders): (Vec<_>, Vec<_>) = waiters.into_iter().unzip();
-    // Nothing to share: it runs in its own task, with its own context and its whole timeout.
+    // Nothing to share: it runs in its own task, with its whole timeout.
     if inputs.len() == 1 {
-        return;
+        return senders.into_iter().for_each(|to| drop(to.send(None)));
     }
     // One that has timed out or lost its claim may be running elsewhere by now.
     let one_has_left = poll_fn(|cx| {
@@ -108,7 +114,9 @@ async fn share<I: Input>(call: Arc<Call<I>>, waiters: Vec<Waiter<I>>, deadline: 
         () = one_has_left => return,
     };
     match results {
-        Ok(results) => senders.into_iter().zip(results).for_each(|(to, it)| drop(to.send(it))),
+        Ok(results) => {
+            senders.into_iter().zip(results).for_each(|(to, it)| drop(to.send(Some(it))))
+        }
         Err(error) => tracing::debug!(%error, "a batch failed; its entries go one by one"),
     }
 }

@@ -7,13 +7,19 @@ use std::{
 };
 
 use futures_util::future::BoxFuture;
-use sendoff_outbox::{Backoff, BoxError, Entry, internal::describe};
-use tokio::time::sleep;
+use sendoff_outbox::{
+    Backoff, BoxError, Entry, Measurement, Metrics,
+    internal::{describe, fail_span},
+};
+use tokio::time::{Instant, sleep};
 use tower::{Layer, Service, ServiceExt};
 
 use crate::{
-    Cause, DeliveryOutcome, Reason, RetryPolicy, breaker::Circuit, marks::Mark, policy::Next,
-    turn::step_aside,
+    Cause, DeliveryOutcome, Reason, RetryPolicy,
+    breaker::Circuit,
+    marks::Mark,
+    policy::Next,
+    turn::{goes_alone, step_aside},
 };
 
 /// Calls a handler until it succeeds, fails for good or runs out of retries, and gives the verdict.
@@ -31,6 +37,7 @@ pub(crate) struct Rules {
     pub(crate) policy: RetryPolicy,
     pub(crate) circuit: Option<Circuit>,
     pub(crate) waits: Waits,
+    pub(crate) metrics: Metrics,
 }
 
 /// Where long waits are spent.
@@ -56,8 +63,12 @@ impl RetryLayer {
 
     /// If the policy has redeliveries, a verdict may be [`Delay`](crate::Disposition::Delay).
     pub fn with_policy(policy: RetryPolicy) -> Self {
+        Self::measured(policy, Metrics::new(|_, _| {}))
+    }
+
+    pub(crate) fn measured(policy: RetryPolicy, metrics: Metrics) -> Self {
         let waits = if policy.redelivers() { Waits::InBroker } else { Waits::InProcess };
-        Self::by(Arc::new(Rules { policy, circuit: None, waits }))
+        Self::by(Arc::new(Rules { policy, circuit: None, waits, metrics }))
     }
 
     pub(crate) fn by(rules: Arc<dyn RuleBook>) -> Self {
@@ -104,18 +115,32 @@ where
             let (rules, first_attempt) = (book.rules_for(&entry), entry.attempt());
             loop {
                 if let Some(circuit) = &rules.circuit
-                    && circuit.admit().await.is_none()
+                    && circuit.admit(entry.id()).await.is_none()
                 {
                     break;
                 }
-                let attempt = inner.clone().oneshot(entry.clone());
-                let Err(error) = attempt.await.map_err(Into::<BoxError>::into) else {
+                let (began, was_alone) = (Instant::now(), goes_alone());
+                let result =
+                    inner.clone().oneshot(entry.clone()).await.map_err(Into::<BoxError>::into);
+                if result.is_err() && goes_alone() && !was_alone {
+                    match step_aside(async {}).await {
+                        Some(()) => continue,
+                        None => break,
+                    }
+                }
+                let (topic, duration, failed) = (entry.topic(), began.elapsed(), result.is_err());
+                rules.metrics.record(Measurement::Processed { topic, duration, failed });
+                let Err(error) = result else {
                     rules.circuit.iter().for_each(Circuit::succeeded);
                     return Ok(DeliveryOutcome::ack(entry));
                 };
                 let wait = match rules.judge(&entry, error) {
                     Ok(wait) => wait,
-                    Err(verdict) => return Ok(*verdict),
+                    Err(verdict) => {
+                        let reason = verdict.cause().map(|cause| cause.reason.as_str());
+                        reason.into_iter().for_each(|it| fail_span(&tracing::Span::current(), it));
+                        return Ok(*verdict);
+                    }
                 };
                 let next_attempt = entry.attempt().saturating_add(1);
                 entry = entry.on_attempt(next_attempt);
@@ -158,10 +183,7 @@ impl Rules {
         };
         let cause = Cause::new(reason, &text, attempt);
         match (next, self.waits) {
-            (Next::GiveUp, _) => {
-                tracing::Span::current().record("otel.status_code", "error");
-                Err(DeliveryOutcome::reject(entry.clone(), cause).into())
-            }
+            (Next::GiveUp, _) => Err(DeliveryOutcome::reject(entry.clone(), cause).into()),
             (_, Waits::Skipped) => Ok(Duration::ZERO),
             (Next::Redeliver(wait), Waits::InBroker) => {
                 Err(DeliveryOutcome::delay(entry.clone(), wait, cause).into())

@@ -2,7 +2,10 @@
 
 use std::{sync::Arc, time::Duration};
 
-use sendoff_outbox::{BoxError, Entry, Record};
+use sendoff_outbox::{
+    BoxError, Entry, Record,
+    internal::{Operation, messaging_span},
+};
 use tokio::{sync::Mutex, time::Instant};
 use tower::{ServiceBuilder, ServiceExt, service_fn};
 
@@ -24,6 +27,7 @@ struct Slot<D> {
 }
 
 pub(super) struct Applier<D> {
+    name: String,
     slot: Arc<Mutex<Slot<D>>>,
     store: Arc<dyn CheckpointStore<D>>,
     service: HandlerService,
@@ -47,7 +51,7 @@ impl<D: Driver> Applier<D> {
             ServiceBuilder::new().layer(ContextLayer::new(name)).layer(GuardLayer::new(timeout));
         let service =
             HandlerService::new(layers.service(middleware.wrap(HandlerService::new(handlers))));
-        Self { slot, store, service, timeout }
+        Self { name: name.to_owned(), slot, store, service, timeout }
     }
 
     /// Applies records in `session`, until `deadline`. Returns the session and how many it applied.
@@ -69,8 +73,15 @@ impl<D: Driver> Applier<D> {
         for mut run in runs {
             self.slot.lock().await.handler = Some(run.handler.clone());
             if run.handler.takes_batches() {
+                let traced =
+                    run.entries.iter().filter(|it| it.observability().traceparent().is_some());
+                let spans = Vec::from_iter(
+                    traced.map(|it| messaging_span(Operation::Process(it, &self.name))),
+                );
                 guard(self.timeout, self.slot.lock().await.apply(&*self.store, &run.entries))
                     .await?;
+                // An exporter ends a span at its last exit.
+                spans.iter().for_each(|span| span.in_scope(|| ()));
             } else {
                 self.service.clone().oneshot(run.entries.swap_remove(0)).await?;
             }

@@ -5,7 +5,7 @@ use sendoff_outbox::{Backoff, Error, Health, Token};
 use tokio::time::{sleep, timeout};
 
 use super::{
-    Fault, Phase, ProjectionStatus, Strategy,
+    Command, Fault, Phase, ProjectionStatus, Strategy,
     coordinator::{Control, Work},
     state::{Rebuild, State},
 };
@@ -73,29 +73,18 @@ impl CoordinatorHandle {
 
     /// Gives up a shadow rebuild, which leaves the live rows as they are.
     pub async fn cancel_rebuild(&self) -> Result<(), Error> {
-        self.change("has no shadow rebuild to cancel", |state| {
-            let is_in_place = state.is_being_rebuilt_in_place();
-            state.rebuild.as_mut().filter(|_| !is_in_place).map(|rebuild| rebuild.cancelled = true)
-        })
-        .await
+        self.command(Command::CancelRebuild).await
     }
 
     /// Tries the event at fault again.
     pub async fn restart(&self) -> Result<(), Error> {
-        self.change("is not stuck", |state| state.current_fault().take().map(drop)).await
+        self.command(Command::Restart).await
     }
 
     /// Goes on without the event at fault, which must be the one at `position`, and records it. A
     /// later rebuild tries it again.
     pub async fn skip(&self, position: u64) -> Result<(), Error> {
-        self.change(&format!("is not stuck at position {position}"), |state| {
-            state
-                .current_fault()
-                .as_mut()
-                .filter(|fault| fault.position == position)
-                .map(|fault| fault.skip = true)
-        })
-        .await
+        self.command(Command::Skip(position)).await
     }
 
     /// The first `limit` events that were skipped or set aside.
@@ -105,31 +94,16 @@ impl CoordinatorHandle {
 
     /// Stops the coordinator's work on all replicas, within a batch. Inline handlers go on.
     pub async fn pause(&self) -> Result<(), Error> {
-        self.set_paused(true).await
+        self.command(Command::Pause).await
     }
 
     /// Undoes [`pause`](Self::pause).
     pub async fn resume(&self) -> Result<(), Error> {
-        self.set_paused(false).await
+        self.command(Command::Resume).await
     }
 
-    async fn set_paused(&self, paused: bool) -> Result<(), Error> {
-        let change = |state: &mut State| {
-            state.paused = paused;
-            Ok(())
-        };
-        self.control.update(change).await.map(drop)
-    }
-
-    async fn change(
-        &self,
-        otherwise: &str,
-        change: impl Fn(&mut State) -> Option<()> + Sync,
-    ) -> Result<(), Error> {
-        self.control
-            .update(|state| change(state).ok_or_else(|| self.control.error(otherwise)))
-            .await
-            .map(drop)
+    async fn command(&self, command: Command) -> Result<(), Error> {
+        self.control.update(|state| command.apply(&self.control.name, state)).await.map(drop)
     }
 }
 
@@ -162,10 +136,9 @@ impl IntoFuture for RebuildRequest {
     fn into_future(self) -> Self::IntoFuture {
         let Self { handle: CoordinatorHandle { control, work }, request } = self;
         Box::pin(async move {
-            let ask = |state: &mut State| match state.rebuild.replace(request.clone()) {
-                Some(_) => Err(Error::RebuildRunning(control.name.clone())),
-                None => Ok(()),
-            };
+            let (in_place, tenant) = (request.strategy.is_some(), request.tenant.clone());
+            let command = Command::Rebuild { in_place, tenant };
+            let ask = |state: &mut State| command.apply(&control.name, state);
             let mut state = control.load().await?.state;
             ask(&mut state)?;
             work.plan(&state, &request).await?;

@@ -12,6 +12,7 @@ mod inline;
 mod rebuild;
 mod reducer;
 mod registration;
+pub(crate) mod remote;
 mod routes;
 mod runner;
 mod state;
@@ -26,6 +27,7 @@ pub use handle::{CoordinatorHandle, RebuildRequest, Rebuilding};
 pub use handlers::{ResetHook, TxHandler, WithState, with_state};
 pub use inline::InlineProjection;
 pub use reducer::Reducer;
+pub use remote::Command;
 pub use state::{Fault, Phase, Strategy};
 pub use status::{ProjectionStatus, RebuildStatus};
 pub use store::{

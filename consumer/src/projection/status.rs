@@ -1,10 +1,10 @@
 use std::time::{Duration, SystemTime};
 
 use sendoff_outbox::{
-    Check, Condition::Degraded, Error, Health, Position, ReadLimit, internal::lock,
+    Check, Condition::Degraded, Error, Health, Position, ReadLimit, Selection, internal::lock,
 };
 
-use super::{Fault, Phase, Strategy, coordinator::Control, state::Stored};
+use super::{Fault, Phase, ProjectionStates, Strategy, coordinator::Control, state::Stored};
 
 /// Far enough to find the next event of all but the rarest types.
 const LOOK_AHEAD: [usize; 2] = [10, 1000];
@@ -53,17 +53,19 @@ pub struct RebuildStatus {
     pub fault: Option<Fault>,
 }
 
-impl Control {
-    pub(super) async fn status(&self) -> Result<ProjectionStatus, Error> {
-        let stored = self.load().await?;
+impl ProjectionStatus {
+    pub(super) async fn read(
+        store: &dyn ProjectionStates,
+        stored: Stored,
+        selection: &Selection,
+        head: Position,
+    ) -> Result<Self, Error> {
         let (phase, is_whole) = (stored.phase(), stored.is_whole());
         let Stored { state, position, rebuild_position, .. } = stored;
-        let head = self.store.cut_all().await?;
         let mut lag = Duration::ZERO;
         for entries in LOOK_AHEAD.into_iter().filter(|_| position < head) {
-            let batch = self
-                .store
-                .replay(position, head, &self.selection, ReadLimit { entries, bytes: 1 << 20 })
+            let batch = store
+                .replay(position, head, selection, ReadLimit { entries, bytes: 1 << 20 })
                 .await?;
             if let Some(entry) = batch.records.iter().find_map(|record| record.entry.as_ref().ok())
             {
@@ -71,7 +73,7 @@ impl Control {
                 break;
             }
         }
-        Ok(ProjectionStatus {
+        Ok(Self {
             phase,
             is_whole,
             is_paused: state.paused,
@@ -94,6 +96,13 @@ impl Control {
             last_rebuild_at: state.last_rebuild_at,
             last_error: state.last_error,
         })
+    }
+}
+
+impl Control {
+    pub(super) async fn status(&self) -> Result<ProjectionStatus, Error> {
+        let (stored, head) = (self.load().await?, self.store.cut_all().await?);
+        ProjectionStatus::read(&*self.store, stored, &self.selection, head).await
     }
 
     pub(super) fn health(&self) -> Health {

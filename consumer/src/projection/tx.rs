@@ -1,6 +1,7 @@
 use std::{
     any::Any,
     ops::{Deref, DerefMut},
+    time::Duration,
 };
 
 use async_trait::async_trait;
@@ -92,12 +93,13 @@ pub trait Database<D: Driver>: Send + Sync + 'static {
     async fn begin(&self) -> Result<Box<dyn Session<D>>, Error>;
 
     /// Also runs a statement in the store's own language, in as few round trips as it can, and returns
-    /// the text that it gives.
+    /// its count of rows. The server ends the transaction if it idles for longer than `patience`.
     async fn begin_with(
         &self,
         _statement: &str,
         _params: &[String],
-    ) -> Result<(Box<dyn Session<D>>, Option<String>), Error> {
+        _patience: Duration,
+    ) -> Result<(Box<dyn Session<D>>, u64), Error> {
         Err(Error::Config("this database runs no statements".to_owned()))
     }
 }

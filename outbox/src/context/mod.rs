@@ -11,7 +11,7 @@ mod span;
 pub use http::{PrincipalLayer, WithPrincipal};
 pub use observability::Observability;
 pub use principal::Principal;
-pub use span::{Operation, messaging_span};
+pub use span::{Operation, fail_span, messaging_span};
 
 pub(crate) fn scope_both<F: Future>(
     principal: Principal,

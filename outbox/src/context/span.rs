@@ -34,6 +34,7 @@ pub fn messaging_span(operation: Operation<'_>) -> Span {
         otel.name = format_args!("{name} {topic}"),
         otel.kind = kind,
         otel.status_code = tracing::field::Empty,
+        "error.type" = tracing::field::Empty,
         messaging.system = "sendoff",
         messaging.operation.name = name,
         "messaging.operation.type" = name,
@@ -49,6 +50,11 @@ pub fn messaging_span(operation: Operation<'_>) -> Span {
         otel::continue_trace(&span, parent);
     }
     span
+}
+
+/// Marks a [`messaging_span`] as failed. `kind` is one of a few names.
+pub fn fail_span(span: &Span, kind: &'static str) {
+    span.record("otel.status_code", "error").record("error.type", kind);
 }
 
 /// A W3C `traceparent`.

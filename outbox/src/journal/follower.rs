@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
 use super::{Batch, Journal, Lease, Polled, Position, ReadLimit, reader};
-use crate::{Backoff, Error, Metrics, error::within, health::Probe};
+use crate::{Backoff, Error, Metrics, error::within, health::Probe, text::printable};
 
 const AFTER_ERROR: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(2));
 const RELEASE_DEADLINE: Duration = Duration::from_secs(2);
@@ -79,7 +79,7 @@ impl Follower {
             settings,
             polls: Probe::default(),
             leases: Probe::default(),
-            owner: format!("{}-{}", std::process::id(), Uuid::now_v7().simple()),
+            owner: owner(),
             leading: AtomicBool::new(false),
         }))
     }
@@ -166,6 +166,12 @@ impl Follower {
             self.0.leases.observe(renewed)?;
         }
     }
+}
+
+/// Tells an operator which process it is, and is unique to one follower in it.
+fn owner() -> String {
+    let host = printable(&gethostname::gethostname().to_string_lossy());
+    format!("{host}:{}/{}", std::process::id(), Uuid::now_v7().simple())
 }
 
 /// Gives the lease up when a tenure ends, even if it ends by being dropped.

@@ -81,6 +81,16 @@ pub enum Measurement<'a> {
     Cleaned { count: u64 },
     /// This many entries are pending.
     PendingDepth { count: u64 },
+    /// What stands in a relay's way. A replica that gives the lease up reports nothing in its way.
+    Obstacles { dead: u64, waiting_topics: u64, oldest_pending: Duration },
+    /// This replica of a relay has taken the lease, or is without it.
+    Leading { is_leading: bool },
+    /// The relay sent `count` entries of a topic in a call that took this long, and failed with `error`.
+    Sent { topic: &'a str, count: u64, duration: Duration, error: Option<&'static str> },
+    /// A consumer settled a message.
+    Consumed { topic: &'a str },
+    /// One call of a consumer's handler ended.
+    Processed { topic: &'a str, duration: Duration, failed: bool },
     /// A direct emitter dropped an entry by failing open.
     EmitDropped { topic: &'a str },
     /// A consumer gave up on a message.

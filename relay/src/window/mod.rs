@@ -113,8 +113,11 @@ impl Window {
 
     /// Takes the next stretch of a waiting topic.
     pub(crate) fn admit_topic(&mut self, read: &TopicRead, batch: Batch) {
+        // An entry that only joins its key's line must not use up the topic's probe.
+        let is_sent =
+            |record: &Record| record.key().is_none_or(|key| !self.held_keys.contains(key));
         if !self.topics.wants(read)
-            || !batch.records.is_empty() && self.topics.pass(&read.topic).is_err()
+            || batch.records.iter().any(is_sent) && self.topics.pass(&read.topic).is_err()
         {
             return;
         }

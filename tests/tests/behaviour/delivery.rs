@@ -208,3 +208,28 @@ async fn an_outage_opens_the_breaker_and_dead_letters_nothing(transport: Transpo
     until("it closes", async || consumer.handle.health().condition() == Condition::Healthy).await;
     assert!(consumer.stop().await.dead_letters(1).await.unwrap().is_empty());
 }
+
+#[tokio::test]
+async fn poison_that_opens_the_breaker_starves_no_good_message_and_still_dies() {
+    let (world, calls) = (World::new().await, Handled::default());
+    let noted = calls.clone();
+    let consumer =
+        world.group(Transport::Postgres, "group").await.concurrency(1).prefetch(500).retries(1);
+    let consumer = consumer.breaker(Breaker::new(5, BRIEF / 2)).on(move |msg: Message<Step>| {
+        let is_good = msg.event.key == "good";
+        noted.note(msg.event);
+        async move { if is_good { Ok(()) } else { Err("poison") } }
+    });
+    let consumer = Running::consumer(consumer).await;
+    world.commit(&steps(200, 1)).await;
+    calls.reach(6).await;
+    world.commit(&[step("good", 0)]).await;
+    until("the good one runs", async || calls.steps().contains(&step("good", 0))).await;
+    let ahead = calls.steps().iter().position(|call| call.key == "good");
+    assert!(ahead < Some(150), "{ahead:?}");
+    let dies = async || {
+        world.commit(&[step("good", 1)]).await;
+        consumer.handle.dead_letters(200).await.unwrap().len() == 200
+    };
+    until("with good ones between, all poison is dead", dies).await;
+}

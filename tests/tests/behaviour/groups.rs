@@ -131,3 +131,27 @@ async fn moving_to_a_broker_keeps_the_handlers_and_repeats_nothing() {
     assert_eq!(handled.steps(), written);
     assert!(world.value::<bool>("SELECT forget('group#mailer')").await);
 }
+
+#[tokio::test]
+async fn a_topic_that_is_added_after_its_entries_were_passed_needs_a_start() {
+    let (world, steps_seen, added) = (World::new().await, Handled::default(), Handled::default());
+    let first = async || world.group(Transport::Postgres, "group").await.on(steps_seen.handler());
+    let running = Running::consumer(first().await).await;
+    let early = |n| Entry::builder(&step("k", n)).topic("added").build().unwrap();
+    world.commit_entries(&[early(1), early(2)]).await;
+    world.commit(&[step("k", 0)]).await;
+    steps_seen.reach(1).await;
+    running.stop().await;
+
+    let second = async || {
+        let added = added.clone();
+        world.group(Transport::Postgres, "group").await.on_topic("added", move |entry: Entry| {
+            std::future::ready(entry.decode().map(|step| _ = added.note(step)))
+        })
+    };
+    assert!(matches!(second().await.build().await, Err(Error::StartRequired(_))));
+    world.commit_entries(&[early(3)]).await;
+    let _running = Running::consumer(second().await.start_at(Start::Beginning)).await;
+    added.reach(3).await;
+    assert_eq!(added.steps(), [1, 2, 3].map(|n| step("k", n)));
+}

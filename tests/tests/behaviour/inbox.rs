@@ -130,7 +130,7 @@ async fn a_copy_waits_for_an_open_transaction_and_runs_only_if_that_fails() {
 
     let commit = async {
         let waiting = format!(
-            "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'transactionid' AND query LIKE '%{}%mark_done%'",
+            "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'transactionid' AND query LIKE '%{}%inbox%'",
             world.name
         );
         until("the copy waits", async || world.value::<i64>(&waiting).await > 0).await;
@@ -246,4 +246,32 @@ async fn ingested_entries_are_kept_once_feed_a_projection_and_are_not_sent_on() 
     let kept =
         "SELECT DISTINCT concat_ws(' ', principal ->> 'tenantId', outcome, ingested) FROM outbox";
     assert_eq!(ours.column::<String>(kept).await, ["acme journal_only t"]);
+}
+
+#[tokio::test]
+async fn a_handler_that_would_keep_entries_from_being_ingested_is_refused() {
+    let world = World::new().await;
+    let both = Consumer::builder("group", &world.store, world.inbox().await).ingest("*");
+    let refused = both.on(Handled::default().handler()).build().await.unwrap_err();
+    assert!(refused.to_string().contains("would not be ingested"), "{refused}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn after_a_failed_batch_each_waits_for_its_place_at_no_attempt_and_without_a_principal() {
+    static RUNNING: AtomicUsize = AtomicUsize::new(0);
+    async fn slow(batch: Vec<Message<Step>>) -> Result<()> {
+        assert!(RUNNING.fetch_add(1, Relaxed) < 3 && Principal::current().is_anonymous());
+        tokio::time::sleep(Duration::from_secs(10)).await;
+        RUNNING.fetch_sub(1, Relaxed);
+        ensure!(batch.iter().all(|msg| msg.event.key != "k7"), "bad");
+        Ok(())
+    }
+
+    let kit = sendoff::testing::TestKit::new()
+        .consumer("group", |it| it.concurrency(2).retries(0).redeliveries([]).on_batch(slow));
+    let (mut tx, all) = (kit.begin(), steps(40, 1));
+    Principal::new("ann").unwrap().scope(kit.outbox().emit_all(&mut tx, &all)).await.unwrap();
+    tx.commit();
+    kit.drain().await;
+    assert_eq!(Vec::from_iter(kit.dead_letters().iter().map(|it| &*it.error)), ["bad"]);
 }

@@ -181,3 +181,22 @@ async fn wrong_urls_are_named_without_their_passwords() {
     }
     Nats::builder(&format!("nats://{closed}")).connect_or_wait().await.unwrap();
 }
+
+#[tokio::test]
+async fn two_services_may_use_one_id_on_different_topics() {
+    use sendoff::adapter::Publisher;
+
+    let (world, handled) = (World::new().await, Handled::default());
+    let mut groups = Vec::new();
+    for topic in ["a", "b"] {
+        let handled = handled.clone();
+        let group = world.group(Transport::Nats, topic).await.on_topic(topic, move |_| {
+            handled.note(sendoff_tests::step(topic, 0));
+            async { Ok::<_, sendoff::Error>(()) }
+        });
+        groups.push(Running::consumer(group).await);
+    }
+    let entries = ["a", "b"].map(|topic| Entry::raw(topic, "{}").id("same").build().unwrap());
+    assert_eq!(world.nats().await.publish(&entries).await, [Ok(()), Ok(())]);
+    handled.reach(2).await;
+}

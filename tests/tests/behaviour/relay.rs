@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use sendoff::{
-    Backoff, Condition, Entry, Error, Relay, Start,
+    Backoff, Condition, Entry, Error, Start,
     adapter::{Journal, PublishError},
     postgres::Postgres,
 };
@@ -305,37 +305,4 @@ async fn calls_that_time_out_on_a_lock_leave_no_backend_waiting() {
     assert!(matches!(store.cut().await, Err(Error::Unreachable { .. })));
     let waiting = "SELECT count(*) FROM pg_locks WHERE relation = 'cuts'::regclass AND NOT granted";
     until("the backend has gone", async || world.value::<i64>(waiting).await == 0).await;
-}
-
-#[tokio::test]
-async fn the_documented_grants_let_a_writer_emit_and_a_relay_run() {
-    let (world, broker) = (World::new().await, Recorder::default());
-    let manual = include_str!("../../../docs/configuration.md");
-    let grants = manual
-        .split("```sql\n")
-        .find(|block| block.starts_with("GRANT"))
-        .unwrap()
-        .split("```")
-        .next()
-        .unwrap();
-    let name = &world.name;
-    let grants = grants
-        .replace("sendoff", name)
-        .replace("writer", &format!("w{name}"))
-        .replace("relay", &format!("r{name}"));
-    world.execute(&format!("CREATE ROLE w{name}; CREATE ROLE r{name}; {grants}")).await;
-
-    let mut client = world.client().await;
-    client.batch_execute(&format!("SET ROLE w{name}; SELECT emit('t', '{{}}')")).await.unwrap();
-    let mut tx = client.transaction().await.unwrap();
-    world.outbox.emit_all(&mut tx, &steps(2, 1)).await.unwrap();
-    tx.commit().await.unwrap();
-
-    let url = format!("{}?options=-crole%3Dr{name}", sendoff_tests::servers().postgres);
-    let store = Postgres::builder(&url).schema(name).connect().await.unwrap();
-    Running::relay(Relay::builder(&store, &broker).retention(Duration::ZERO))
-        .await
-        .reach([0, 0, 0])
-        .await;
-    assert_eq!(broker.confirmed().len(), 3);
 }

@@ -153,6 +153,14 @@ async fn every_instrument_is_recorded() {
     let _relay = Running::relay(relay).await;
 
     let expected = BTreeSet::from([
+        "messaging.client.consumed.messages",
+        "messaging.client.operation.duration",
+        "messaging.client.sent.messages",
+        "messaging.process.duration",
+        "outbox_dead_entries",
+        "outbox_relay_leading",
+        "outbox_oldest_pending_seconds",
+        "outbox_waiting_topics",
         "outbox_batch_size",
         "outbox_cleaned_total",
         "outbox_consumer_rejected_total",
@@ -202,5 +210,63 @@ async fn a_hook_gets_exact_counts_under_its_owner() {
     assert_eq!(
         *counts.lock().unwrap(),
         ["shop Dead", "shop Published", "shop Published", "shop Retried"]
+    );
+}
+
+#[tokio::test]
+async fn one_trace_runs_from_an_http_request_to_its_handler_and_its_projections() {
+    use sendoff_tests::models;
+    use tower::{ServiceBuilder, ServiceExt};
+
+    let ((exporter, _default), world) = (export_spans(Sampler::AlwaysOn), World::new().await);
+    let _consumer =
+        Running::consumer(world.consumer("mailer").await.on(Handled::default().handler())).await;
+    let _relay = Running::relay(world.relay(&world.broker().await)).await;
+    let _handler =
+        Running::coordinator(world.coordinator(models::digests().on(models::upsert)).await).await;
+    let counts =
+        Reducer::new("counts").on(|step: &Step| step.key.clone(), |count: u64, _| count + 1);
+    let _reducer =
+        Running::coordinator(world.coordinator(Projection::new("counts").reducer(counts)).await)
+            .await;
+
+    let (pool, outbox) = (world.pool().await, world.outbox.clone());
+    let place = async move || {
+        let mut tx = pool.begin().await.unwrap();
+        outbox.emit(&mut tx, &step("k", 0)).await.unwrap();
+        tx.commit().await.unwrap();
+    };
+    let routes = axum::Router::new().route("/", axum::routing::post(place));
+    let server =
+        ServiceBuilder::new().layer(sendoff::PrincipalLayer::new(|_| None)).service(routes);
+    let request = axum::http::Request::post("/").body(axum::body::Body::empty()).unwrap();
+    server.oneshot(request).instrument(tracing::info_span!("POST /")).await.unwrap();
+
+    until("each has a span", async || exporter.get_finished_spans().unwrap().len() >= 6).await;
+    let spans = exporter.get_finished_spans().unwrap();
+    assert!(spans.iter().all(|it| it.span_context.trace_id() == spans[0].span_context.trace_id()));
+    let attributes = spans.iter().flat_map(|span| &span.attributes);
+    let groups = attributes.filter(|it| it.key.as_str() == "messaging.consumer.group.name");
+    assert_eq!(
+        BTreeSet::from_iter(groups.map(|it| it.value.to_string())),
+        ["counts", "digests", "mailer"].map(String::from).into()
+    );
+}
+
+#[test]
+fn topics_past_a_hundred_share_one_label() {
+    use opentelemetry_sdk::metrics::data::{AggregatedMetrics, MetricData};
+
+    let exporter = InMemoryMetricExporter::default();
+    let provider = SdkMeterProvider::builder().with_periodic_exporter(exporter.clone()).build();
+    let metrics = Metrics::opentelemetry(&provider.meter("test"));
+    (0..5000).for_each(|n| metrics.record(Measurement::Consumed { topic: &format!("topic-{n}") }));
+    provider.force_flush().unwrap();
+    let exported = exporter.get_finished_metrics().unwrap().pop().unwrap();
+    let data = exported.scope_metrics().flat_map(|scope| scope.metrics()).next().unwrap().data();
+    let AggregatedMetrics::U64(MetricData::Sum(sum)) = data else { panic!("{data:?}") };
+    assert_eq!(
+        (sum.data_points().count(), sum.data_points().map(|it| it.value()).sum()),
+        (101, 5000)
     );
 }

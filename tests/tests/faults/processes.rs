@@ -13,7 +13,8 @@ fn worker(role: &str, world: &World) -> Process {
 
 /// The relay that holds the lease, once it has published more than `past`.
 async fn leader<'a>(world: &World, relays: &'a [Process], past: i64) -> &'a Process {
-    let owner = format!("SELECT split_part(owner, '-', 1) FROM standings WHERE position > {past}");
+    let owner =
+        format!("SELECT substring(owner FROM ':([0-9]+)/') FROM standings WHERE position > {past}");
     let id =
         eventually("the relay is under way", async || world.column::<String>(&owner).await.pop())
             .await;

@@ -6,6 +6,42 @@ CREATE FUNCTION @schema@.wildcards(topics text[]) RETURNS text LANGUAGE sql IMMU
     FROM unnest(topics) topic WHERE topic ~ '[*>]'
 $$;
 
+-- Whether a relay or group wants a topic. `pattern` is its topics' wildcards.
+CREATE FUNCTION @schema@.takes(topics text[], pattern text, topic text) RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
+    SELECT topics IS NULL OR topic = ANY (topics) OR topic ~ pattern
+$$;
+
+-- Gives a group more topics. Returns false if it has passed entries of them, and `start` is NULL.
+CREATE FUNCTION @schema@.add_topics(_follower text, added text[], start text) RETURNS boolean
+LANGUAGE plpgsql @by_index@ AS $$
+DECLARE
+    was     @schema@.standings;
+    known   text;
+    pattern text := @schema@.wildcards(added);
+    after   bigint;
+    missed  jsonb;
+BEGIN
+    PERFORM FROM @schema@.followers WHERE name = _follower FOR NO KEY UPDATE;
+    SELECT * INTO was FROM @schema@.standings WHERE name = _follower;
+    known := @schema@.wildcards(was.topics);
+    after := CASE WHEN start IS NULL THEN was.began_after WHEN start = 'beginning' THEN 0 ELSE was.position END;
+    WHILE after < was.position LOOP
+        SELECT jsonb_agg(jsonb_build_object('position', position, 'id', id) ORDER BY position) INTO missed
+        FROM @schema@.stretch(after, least(was.position, @schema@.reach(after, 10000, 1 << 30)))
+        WHERE @schema@.takes(added, pattern, topic) AND @schema@.takes(was.topics, known, topic) IS NOT TRUE;
+        IF missed IS NOT NULL AND start IS NULL THEN
+            RETURN false;
+        END IF;
+        PERFORM @schema@.hold(_follower, missed);
+        after := @schema@.reach(after, 10000, 1 << 30);
+    END LOOP;
+    UPDATE @schema@.followers SET topics = ARRAY(SELECT DISTINCT unnest(topics || added) ORDER BY 1)
+    WHERE name = _follower;
+    -- The active replica may have read on without those topics, and must do so again.
+    PERFORM @schema@.release(_follower, was.epoch);
+    RETURN true;
+END $$;
+
 -- Records a group, or adds topics to it. `start` is 'beginning', 'now' or NULL. Returns false if it
 -- must not be NULL.
 CREATE FUNCTION @schema@.subscribe(_follower text, _topics text[], start text) RETURNS boolean
@@ -15,10 +51,10 @@ DECLARE
     pattern text := @schema@.wildcards(_topics);
 BEGIN
     PERFORM @schema@.lock_retention();
-    UPDATE @schema@.followers SET topics = ARRAY(SELECT DISTINCT unnest(topics || _topics) ORDER BY 1)
-    WHERE name = _follower;
-    IF FOUND THEN
+    IF EXISTS (SELECT FROM @schema@.followers WHERE name = _follower AND topics @> _topics) THEN
         RETURN true;
+    ELSIF EXISTS (SELECT FROM @schema@.followers WHERE name = _follower) THEN
+        RETURN @schema@.add_topics(_follower, _topics, start);
     ELSIF start IS DISTINCT FROM 'beginning' THEN
         SELECT last_position INTO after FROM @schema@.head;
     END IF;

@@ -30,6 +30,23 @@ BEGIN
     END LOOP;
 END $$;
 
+-- Puts entries at the end of their keys' lines. `holds` has the position and id of each, in order.
+CREATE FUNCTION @schema@.hold(_follower text, holds jsonb) RETURNS void LANGUAGE plpgsql @by_index@ AS $$
+BEGIN
+    INSERT INTO @schema@.held (position, seq, follower, key, due_at)
+    SELECT h.position, e.seq, _follower, e.key,
+           CASE WHEN e.key IS NULL THEN clock_timestamp()
+                WHEN row_number() OVER (PARTITION BY e.key ORDER BY h.n) > 1 THEN NULL
+                -- From the back of the line, where no removed rows lie in the way.
+                WHEN (SELECT turn FROM @schema@.held WHERE follower = _follower AND key = e.key
+                      ORDER BY turn DESC LIMIT 1) IS NULL THEN clock_timestamp() END
+    FROM ROWS FROM (jsonb_to_recordset(holds) AS (position bigint, id text))
+             WITH ORDINALITY AS h(position, id, n),
+         LATERAL (SELECT seq, key FROM @schema@.entries WHERE id = h.id OFFSET 0) e
+    ORDER BY h.n
+    ON CONFLICT DO NOTHING;
+END $$;
+
 -- One write of a relay's progress. `changes` holds the lists that are not empty. Returns the keys
 -- that have no held entries any more.
 CREATE FUNCTION @schema@.save(
@@ -44,24 +61,16 @@ BEGIN
         RETURN;
     END IF;
 
-    INSERT INTO @schema@.held (position, seq, follower, key, due_at)
-    SELECT h.position, e.seq, _follower, e.key,
-           CASE WHEN e.key IS NULL THEN clock_timestamp()
-                WHEN row_number() OVER (PARTITION BY e.key ORDER BY h.n) > 1 THEN NULL
-                -- From the back of the line, where no removed rows lie in the way.
-                WHEN (SELECT turn FROM @schema@.held WHERE follower = _follower AND key = e.key
-                      ORDER BY turn DESC LIMIT 1) IS NULL THEN clock_timestamp() END
-    FROM ROWS FROM (jsonb_to_recordset(changes -> 'holds') AS (position bigint, id text))
-             WITH ORDINALITY AS h(position, id, n),
-         LATERAL (SELECT seq, key FROM @schema@.entries WHERE id = h.id OFFSET 0) e
-    ORDER BY h.n
-    ON CONFLICT DO NOTHING;
+    IF changes ? 'holds' THEN
+        PERFORM @schema@.hold(_follower, changes -> 'holds');
+    END IF;
 
     FOR failure IN SELECT * FROM jsonb_to_recordset(changes -> 'failures') AS (
-        position bigint, attempts integer, retry_in float8, error text, reason text, leaves_line boolean
+        position bigint, attempts integer, retry_in float8, error text, reason text, cause text,
+        leaves_line boolean
     ) LOOP
         UPDATE @schema@.held
-        SET attempts = failure.attempts, last_error = failure.error, reason = failure.reason,
+        SET attempts = failure.attempts, last_error = failure.error, reason = failure.reason, cause = failure.cause,
             dead = failure.retry_in IS NULL, failed_at = clock_timestamp(),
             due_at = clock_timestamp() + make_interval(secs => failure.retry_in)
         WHERE position = failure.position AND follower = _follower
@@ -82,10 +91,13 @@ BEGIN
     FROM jsonb_to_recordset(changes -> 'outcomes') AS (position bigint, outcome text)
     GROUP BY outcome;
 
-    INSERT INTO @schema@.waiting_topics (follower, topic, position, reason)
+    INSERT INTO @schema@.waiting_topics AS w (follower, topic, position, reason)
     SELECT _follower, * FROM jsonb_to_recordset(changes -> 'waiting_topics')
                              AS (topic text, position bigint, reason text)
-    ON CONFLICT (follower, topic) DO UPDATE SET position = excluded.position, reason = excluded.reason;
+    ON CONFLICT (follower, topic) DO UPDATE
+    SET position = excluded.position, reason = excluded.reason,
+        counted = CASE w.position WHEN excluded.position THEN w.counted ELSE 0 END,
+        counted_through = CASE w.position WHEN excluded.position THEN w.counted_through ELSE 0 END;
 
     DELETE FROM @schema@.waiting_topics
     WHERE follower = _follower
@@ -171,7 +183,7 @@ LANGUAGE plpgsql AS $$
 DECLARE
     _position bigint := @schema@.lock_dead(id, relay);
 BEGIN
-    UPDATE @schema@.held SET dead = false, attempts = 0, due_at = clock_timestamp()
+    UPDATE @schema@.held SET dead = false, cause = NULL, attempts = 0, due_at = clock_timestamp()
     WHERE position = _position AND follower = relay;
     RETURN FOUND;
 END $$;

@@ -21,20 +21,13 @@ CREATE TABLE @schema@.notes (
 );
 
 -- Records the keys as done, and returns how many of them were not. It waits for any open transaction
--- that has done the same, so a frozen client gets only `patience` milliseconds.
-CREATE FUNCTION @schema@.mark_done(keys text[], seconds float8, patience text) RETURNS integer
-LANGUAGE plpgsql AS $$
+-- that has done the same.
+CREATE FUNCTION @schema@.mark_done(keys text[], remembered interval) RETURNS integer LANGUAGE plpgsql AS $$
 DECLARE
     marked integer;
 BEGIN
-    patience := set_config('idle_in_transaction_session_timeout', patience, true);
-    IF cardinality(keys) = 1 THEN
-        INSERT INTO @schema@.inbox AS i VALUES (now() + make_interval(secs => seconds), keys[1])
-        ON CONFLICT (key) DO UPDATE SET until = excluded.until WHERE i.until <= now();
-    ELSE
-        INSERT INTO @schema@.inbox AS i SELECT now() + make_interval(secs => seconds), unnest(keys)
-        ON CONFLICT (key) DO UPDATE SET until = excluded.until WHERE i.until <= now();
-    END IF;
+    INSERT INTO @schema@.inbox AS i SELECT now() + remembered, unnest(keys)
+    ON CONFLICT (key) DO UPDATE SET until = excluded.until WHERE i.until <= now();
     GET DIAGNOSTICS marked = ROW_COUNT;
     RETURN marked;
 END $$;
@@ -85,13 +78,13 @@ BEGIN
         FOR i IN 1 .. cardinality(keys) LOOP
             DELETE FROM @schema@.claims WHERE key = keys[i] AND owner = texts[i];
             IF FOUND THEN
-                changed := @schema@.mark_done(keys[i:i], millis / 1000.0, '0');
+                changed := @schema@.mark_done(keys[i:i], millis * interval '1 ms');
                 code := 1;
             ELSIF EXISTS (SELECT FROM @schema@.claims WHERE key = keys[i]) THEN
                 code := 0;
             ELSE
                 -- A success is worth remembering even if a crash has lost the lease.
-                code := @schema@.mark_done(keys[i:i], millis / 1000.0, '0');
+                code := @schema@.mark_done(keys[i:i], millis * interval '1 ms');
             END IF;
             RETURN NEXT;
         END LOOP;

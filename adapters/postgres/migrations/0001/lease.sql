@@ -103,6 +103,7 @@ BEGIN
         RAISE '"%" is running', relay USING HINT = 'Stop all its replicas first.';
     END IF;
     DELETE FROM @schema@.held WHERE follower = relay;
+    DELETE FROM @schema@.held_counts WHERE follower = relay;
     DELETE FROM @schema@.waiting_topics WHERE follower = relay;
     DELETE FROM @schema@.outcomes WHERE follower = relay;
     DELETE FROM @schema@.projections WHERE 'projection#' || name = relay;

@@ -10,6 +10,7 @@ DECLARE
     passed  integer := 0;
     kept    text[];
     keeping integer;
+    touched bigint[];
 BEGIN
     PERFORM @schema@.lock_retention();
     IF is_group AND EXISTS (SELECT FROM @schema@.followers WHERE kind = 'relay') THEN
@@ -51,7 +52,9 @@ BEGIN
         ON CONFLICT (event_type) DO UPDATE
         SET through = greatest(p.through, excluded.through), entries = p.entries + excluded.entries
     )
-    SELECT count(*) INTO removed FROM due;
+    SELECT count(*), array_agg(DISTINCT seq / 1000 * 1000) INTO removed, touched FROM due;
+    DELETE FROM @schema@.blocks WHERE first_seq = ANY (touched)
+      AND NOT EXISTS (SELECT FROM @schema@.entries WHERE seq >= first_seq AND seq < first_seq + 1000 OFFSET 0);
 
     -- A cut goes only after its last entry, and the head never does.
     FOR next IN

@@ -18,6 +18,7 @@ CREATE TABLE @schema@.scheduled (
     last_error     text
 );
 CREATE INDEX scheduled_due ON @schema@.scheduled (deliver_at, turn);
+CREATE INDEX scheduled_turn ON @schema@.scheduled (turn);
 
 CREATE FUNCTION @schema@.refuse_known_id(_id text) RETURNS void LANGUAGE plpgsql @by_index@ AS $$
 BEGIN

@@ -52,74 +52,11 @@ FROM @schema@.entries e,
      @schema@.relays r,
      LATERAL (SELECT @schema@.position_of(e.seq) AS position OFFSET 0) p,
      @schema@.state_of(r, p.position, e.topic) s
-WHERE r.topics IS NULL OR e.topic = ANY (r.topics) OR e.topic ~ r.pattern
+WHERE @schema@.takes(r.topics, r.pattern, e.topic)
 UNION ALL
 SELECT e.id, 'pending', NULL, r.name, NULL, e.event_type, e.version, e.topic,
        e.key, e.aggregate_type, 0, e.last_error, e.deliver_at,
        e.occurred_at, e.created_at, e.metadata, e.principal, e.observability, e.payload, e.content_type,
        false
 FROM @schema@.scheduled e, @schema@.relays r
-WHERE r.topics IS NULL OR e.topic = ANY (r.topics) OR e.topic ~ r.pattern;
-
--- The view's counts, without a visit to each published entry, and without entries that are not due.
--- `oldest` is in seconds.
-CREATE FUNCTION @schema@.status(
-    _relay text, OUT pending bigint, OUT claiming bigint, OUT published bigint, OUT dead bigint,
-    OUT oldest float8
-) LANGUAGE plpgsql STABLE @by_index@ AS $$
-DECLARE
-    relay   @schema@.relays;
-    head    @schema@.cuts;
-    uncut   bigint;
-    counted bigint;
-    created timestamptz[];
-    first   timestamptz;
-    first_held bigint;
-    behind  bigint := (SELECT min(position) FROM @schema@.waiting_topics WHERE follower = _relay);
-BEGIN
-    SELECT * INTO relay FROM @schema@.relays WHERE name = _relay;
-    IF NOT FOUND THEN
-        RAISE 'no relay is named "%"', _relay
-        USING HINT = (SELECT 'There are: ' || string_agg(name, ', ') FROM @schema@.relays);
-    END IF;
-    SELECT * INTO head FROM @schema@.head;
-
-    SELECT count(*), ARRAY[min(u.created_at)] INTO uncut, created
-    FROM @schema@.uncut(head.high_water, head.open_xids, head.open_after, NULL) u;
-
-    -- Cut, but beyond the claim.
-    SELECT uncut + coalesce(sum(least(remaining, last_position - relay.claimed)), 0) INTO pending
-    FROM @schema@.cuts WHERE last_position > relay.claimed;
-    created := created || (SELECT s.created_at FROM @schema@.read(relay.claimed, 1, 1) s LIMIT 1);
-
-    -- Within the claim, each entry is looked at.
-    SELECT count(*) FILTER (WHERE state = 'claiming'), count(*) FILTER (WHERE state = 'pending'),
-           min(e.created_at) FILTER (WHERE state = 'pending')
-    INTO claiming, counted, first
-    FROM @schema@.stretch(relay.position, relay.claimed) e, @schema@.state_of(relay, e.position, e.topic);
-    pending := pending + counted;
-    created := created || first;
-
-    -- Held ones that the above missed, or took for pending.
-    SELECT count(*) FILTER (WHERE h.dead),
-           count(*) FILTER (WHERE NOT h.dead AND h.position <= relay.position)
-               - count(*) FILTER (WHERE h.dead AND h.position > relay.claimed),
-           min(h.seq) FILTER (WHERE NOT h.dead)
-    INTO dead, counted, first_held
-    FROM @schema@.held h WHERE h.follower = _relay;
-    pending := pending + counted;
-    created := created || (SELECT e.created_at FROM @schema@.entries e WHERE e.seq = first_held);
-
-    -- Those that the relay has passed because their topic waits.
-    SELECT count(*), min(e.created_at) INTO counted, first
-    FROM @schema@.stretch(behind, relay.position) e
-    WHERE e.position > (SELECT w.position FROM @schema@.waiting_topics w
-                        WHERE w.follower = _relay AND w.topic = e.topic)
-      AND NOT @schema@.is_set_aside(_relay, e.position);
-    pending := pending + counted;
-
-    published := head.last_position + uncut - pending - claiming - dead
-                 - (SELECT coalesce(sum(entries), 0) FROM @schema@.pruned);
-    oldest := (SELECT greatest(0, extract(epoch FROM clock_timestamp() - min(at)))
-               FROM unnest(created || first) at HAVING min(at) IS NOT NULL);
-END $$;
+WHERE @schema@.takes(r.topics, r.pattern, e.topic);

@@ -74,11 +74,15 @@ CREATE TABLE @schema@.held (
     key        text COLLATE "C",
     last_error text,
     reason     text, -- a consumer's
+    cause      text COLLATE "C", -- of death: the reason and the error, without what differs between entries
     failed_at  timestamptz,
     PRIMARY KEY (position, follower)
 );
 CREATE INDEX held_line ON @schema@.held (follower, key, turn) WHERE key IS NOT NULL;
 CREATE INDEX held_dead ON @schema@.held (follower, position) WHERE dead;
+CREATE INDEX held_cause ON @schema@.held (follower, cause, position) WHERE cause IS NOT NULL;
+-- Its condition is always true. It keeps the planner from taking this index for other lookups.
+CREATE INDEX held_seq ON @schema@.held (follower, dead, seq) WHERE seq > 0;
 CREATE INDEX held_due ON @schema@.held (follower, due_at, position) WHERE due_at IS NOT NULL;
 
 -- The topic's entries after this position are pending, wherever the follower itself stands.
@@ -88,6 +92,8 @@ CREATE TABLE @schema@.waiting_topics (
     position bigint NOT NULL,
     reason   text NOT NULL,
     since    timestamptz NOT NULL DEFAULT clock_timestamp(),
+    counted  bigint NOT NULL DEFAULT 0, -- its entries from `position` to `counted_through`
+    counted_through bigint NOT NULL DEFAULT 0,
     PRIMARY KEY (follower, topic)
 );
 
@@ -106,6 +112,17 @@ CREATE TABLE @schema@.pruned (
     event_type text COLLATE "C" PRIMARY KEY,
     through    bigint NOT NULL,
     entries    bigint NOT NULL
+);
+
+-- What was erased, and when, but not whose it was. Rebuilds pass over these positions.
+CREATE TABLE @schema@.erasures (
+    erased_at  timestamptz NOT NULL DEFAULT clock_timestamp(),
+    role       text NOT NULL DEFAULT current_user,
+    erased_by  text NOT NULL CHECK (erased_by IN ('subject', 'tenant', 'key')),
+    entries    integer NOT NULL,
+    positioned integer NOT NULL DEFAULT 0,
+    positions  int8multirange NOT NULL DEFAULT '{}',
+    id         bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY
 );
 
 CREATE VIEW @schema@.head AS

@@ -80,7 +80,13 @@ macro_rules! transactions {
 use transactions;
 
 const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED";
-/// A bare `COMMIT` of an aborted transaction reports no error, where any other statement does.
-const CHECKED_COMMIT: &str = "SELECT; COMMIT";
+/// A bare `COMMIT` of an aborted transaction reports no error, where any other statement does. This
+/// one needs no plan, and does only what the commit would.
+const CHECKED_COMMIT: &str = "SET CONSTRAINTS ALL IMMEDIATE; COMMIT";
 /// For the application's pool, which may have no deadlines of its own.
 const POOL_DEADLINE: std::time::Duration = std::time::Duration::from_secs(30);
+
+fn begin_with_patience(patience: std::time::Duration) -> String {
+    let millis = patience.as_millis().clamp(1, i32::MAX as u128);
+    format!("{BEGIN}; SET LOCAL idle_in_transaction_session_timeout = {millis}")
+}

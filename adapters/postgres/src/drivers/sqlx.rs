@@ -9,7 +9,9 @@ use sqlx::{
     postgres::{PgArgumentBuffer, PgDatabaseError, PgTypeInfo, types::Oid},
 };
 
-use super::{BEGIN, CHECKED_COMMIT, Execute, POOL_DEADLINE, PgDriver, transactions};
+use super::{
+    BEGIN, CHECKED_COMMIT, Execute, POOL_DEADLINE, PgDriver, begin_with_patience, transactions,
+};
 use crate::{
     Postgres,
     append::{Argument, Binding, Call},
@@ -110,9 +112,12 @@ impl PgDriver for Sqlx {
     }
 }
 
-async fn begin(pool: &PgPool) -> Result<sqlx::Transaction<'static, sqlx::Postgres>, Error> {
+async fn begin(
+    pool: &PgPool,
+    statement: String,
+) -> Result<sqlx::Transaction<'static, sqlx::Postgres>, Error> {
     let begin = async {
-        PgPool::begin_with(pool, BEGIN)
+        PgPool::begin_with(pool, AssertSqlSafe(statement))
             .await
             .map_err(|error| Error::unreachable("PostgreSQL", error))
     };
@@ -127,20 +132,21 @@ async fn answer<T>(call: impl Future<Output = sqlx::Result<T>>) -> Result<T, Err
 #[async_trait]
 impl Database<Sqlx> for PgPool {
     async fn begin(&self) -> Result<Box<dyn Session<Sqlx>>, Error> {
-        Ok(Box::new(begin(self).await?))
+        Ok(Box::new(begin(self, BEGIN.to_owned()).await?))
     }
 
     async fn begin_with(
         &self,
         statement: &str,
         params: &[String],
-    ) -> Result<(Box<dyn Session<Sqlx>>, Option<String>), Error> {
-        let mut tx = begin(self).await?;
+        patience: std::time::Duration,
+    ) -> Result<(Box<dyn Session<Sqlx>>, u64), Error> {
+        let mut tx = begin(self, begin_with_patience(patience)).await?;
         let query =
-            sqlx::query_scalar(AssertSqlSafe(statement)).persistent(tx.binding() == Binding::Named);
+            sqlx::query(AssertSqlSafe(statement)).persistent(tx.binding() == Binding::Named);
         let query = params.iter().fold(query, |query, param| query.bind(param));
-        let value = answer(query.fetch_one(&mut *tx)).await?;
-        Ok((Box::new(tx), value))
+        let done = answer(query.execute(&mut *tx)).await?;
+        Ok((Box::new(tx), done.rows_affected()))
     }
 }
 

@@ -12,7 +12,9 @@ use tokio_postgres::{
     types::{IsNull, ToSql, Type, to_sql_checked},
 };
 
-use super::{BEGIN, CHECKED_COMMIT, Execute, POOL_DEADLINE, PgDriver, transactions};
+use super::{
+    BEGIN, CHECKED_COMMIT, Execute, POOL_DEADLINE, PgDriver, begin_with_patience, transactions,
+};
 use crate::{
     Postgres,
     append::{Argument, Binding, Call},
@@ -202,22 +204,24 @@ impl Database<TokioPostgres> for Pool {
         &self,
         statement: &str,
         params: &[String],
-    ) -> Result<(Box<dyn Session<TokioPostgres>>, Option<String>), Error> {
+        patience: std::time::Duration,
+    ) -> Result<(Box<dyn Session<TokioPostgres>>, u64), Error> {
         let tx = OwnedTransaction::take_from(self).await?;
         let client = tx.client();
         let query = async {
             if client.statement_cache.size() == 0 {
                 let params: Vec<_> = params.iter().map(|param| (param as _, Type::TEXT)).collect();
-                return client.query_typed_one(statement, &params).await?.try_get(0);
+                return client.execute_typed(statement, &params).await;
             }
             let statement =
                 client.prepare_typed_cached(statement, &vec![Type::TEXT; params.len()]).await?;
             let params: Vec<_> = params.iter().map(|param| param as _).collect();
-            client.query_one(&statement, &params).await?.try_get(0)
+            client.execute(&statement, &params).await
         };
         // Both leave in one write, in this order.
-        let ((), value) = answer(try_join(client.batch_execute(BEGIN), query)).await?;
-        Ok((Box::new(tx), value))
+        let begin = begin_with_patience(patience);
+        let ((), rows) = answer(try_join(client.batch_execute(&begin), query)).await?;
+        Ok((Box::new(tx), rows))
     }
 }
 

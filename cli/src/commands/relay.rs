@@ -1,17 +1,15 @@
-use std::time::Duration;
+use std::{net::SocketAddr, time::Duration};
 
-use clap::{Args, ValueEnum};
-use sendoff::{BoxError, Relay, RelayBuilder, Start};
+use clap::ValueEnum;
+use sendoff::{Relay, RelayBuilder, Start};
 
-use crate::{
-    broker::{Broker, BrokerArgs},
-    database::Database,
-};
+use crate::{Context, Outcome, probes, signal::stop_signal};
 
-#[derive(Args)]
-pub(crate) struct RelayArgs {
-    #[command(flatten)]
-    broker: BrokerArgs,
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Serve /livez, /readyz and /metrics here, such as 0.0.0.0:9464
+    #[arg(long, env = "SENDOFF_LISTEN", value_name = "ADDRESS")]
+    listen: Option<SocketAddr>,
 
     /// Replicas share a name; a relay of another name publishes every entry too [default: default]
     #[arg(long)]
@@ -63,21 +61,44 @@ fn retention(text: &str) -> Result<Retention, humantime::DurationError> {
     (text != "forever").then(|| humantime::parse_duration(text)).transpose().map(Retention)
 }
 
-pub(crate) async fn run(database: &Database, args: RelayArgs) -> Result<(), BoxError> {
-    let url = args.broker.url()?;
-    let store = database.connect().await?;
-    store.check_schema().await?;
-    let relay = match args.broker.connect(url).await? {
-        Broker::RabbitMq(broker) => Relay::builder(&store, &broker),
-        Broker::Nats(broker) => Relay::builder(&store, &broker),
+pub(super) async fn run(Context { servers, telemetry, .. }: &Context, args: Args) -> Outcome {
+    // A broker that cannot be reached is waited for.
+    let relay = match (servers.rabbitmq()?, servers.nats()?) {
+        (Some(broker), None) => {
+            Relay::builder(&servers.store().await?, &broker.connect_or_wait().await?)
+        }
+        (None, Some(broker)) => {
+            Relay::builder(&servers.store().await?, &broker.connect_or_wait().await?)
+        }
+        (None, None) => {
+            return Err(
+                "pass --amqp-url, or set AMQP_URL; or pass --nats-url, or set NATS_URL".into()
+            );
+        }
+        _ => {
+            return Err(
+                "there are URLs of two brokers; choose with --broker rabbitmq or --broker nats"
+                    .into(),
+            );
+        }
     };
+    let address = args.listen;
     let relay = args.configure(relay).build().await?;
+    probes::measure_health(relay.handle());
+    if let Some(address) = address {
+        let listener = probes::listen(address).await?;
+        tracing::info!(address = %listener.local_addr()?, "serving /livez, /readyz and /metrics");
+        let router = probes::router(relay.handle(), telemetry.registry.clone());
+        tokio::spawn(axum::serve(listener, router).into_future());
+    }
     let stop = stop_signal()?;
-    tracing::info!(schema = database.schema, "relaying");
-    Ok(relay.run_until(stop).await?)
+    tracing::info!(schema = servers.schema, "relaying");
+    relay.run_until(stop).await?;
+    tracing::info!("stopped");
+    Ok(())
 }
 
-impl RelayArgs {
+impl Args {
     /// A flag that is absent leaves the library's default in place.
     fn configure(self, mut relay: RelayBuilder) -> RelayBuilder {
         let start = self.start_at.map(|start| match start {
@@ -94,23 +115,4 @@ impl RelayArgs {
         relay = self.journal_only.into_iter().fold(relay, RelayBuilder::journal_only);
         self.drop_unroutable.into_iter().fold(relay, RelayBuilder::drop_unroutable)
     }
-}
-
-#[cfg(unix)]
-fn stop_signal() -> std::io::Result<impl Future> {
-    use tokio::signal::unix::{SignalKind, signal};
-
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    Ok(async move {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    })
-}
-
-#[cfg(not(unix))]
-fn stop_signal() -> std::io::Result<impl Future> {
-    Ok(tokio::signal::ctrl_c())
 }

@@ -1,22 +1,9 @@
-//! The binary, as an operator runs it.
+//! `migrate` and `relay`.
 
 use sendoff_tests::{Handled, Process, Running, Transport, World, eventually, servers, steps};
 use tokio::process::Command;
 
-fn sendoff(arguments: &[&str]) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_sendoff"));
-    command.args(arguments).env_clear();
-    command
-}
-
-/// The exit code, and all that was printed.
-async fn run(command: &mut Command) -> (i32, String) {
-    let output = command.output().await.unwrap();
-    (
-        output.status.code().unwrap(),
-        String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
-    )
-}
+use crate::harness::{run, sendoff};
 
 #[tokio::test]
 async fn migrate_then_relay_until_terminated() {
