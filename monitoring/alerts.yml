@@ -2,6 +2,10 @@
 groups:
   - name: sendoff
     rules:
+      # One exporter appends `_total` to a name that has it.
+      - record: sendoff:rejected
+        expr: outbox_consumer_rejected_total or outbox_consumer_rejected_total_total
+
       - alert: SendoffRelayAbsent
         expr: absent(outbox_relay_leading == 1) or max by (job, owner) (outbox_relay_leading) == 0
         for: 5m
@@ -45,7 +49,7 @@ groups:
           summary: "The relay {{ $labels.owner }} has given up on {{ $value }} entries"
 
       - alert: SendoffDeadLetters
-        expr: sum by (job, owner) (increase(outbox_consumer_rejected_total[15m]) > 0 or outbox_consumer_rejected_total unless outbox_consumer_rejected_total offset 15m)
+        expr: sum by (job, owner) (increase(sendoff:rejected[15m]) > 0 or sendoff:rejected unless sendoff:rejected offset 15m)
         labels: { severity: warning }
         annotations:
           summary: "The group {{ $labels.owner }} has new dead letters"

@@ -22,7 +22,7 @@ struct Args {
     /// Take the median of this many rounds, for a quick look; not for the `emit` rows
     #[arg(long, value_name = "N")]
     rounds: Option<NonZeroUsize>,
-    /// The rows to run [default: all]
+    /// The rows to run; a name that ends in `-` stands for all that begin with it [default: all]
     names: Vec<String>,
 }
 
@@ -45,27 +45,30 @@ async fn main() -> Result<()> {
     if let Some(rounds) = args.rounds {
         ROUNDS.get_or_init(|| rounds.get());
     }
-    let known: Vec<_> = ROWS.iter().map(|row| row.name).collect();
+    let is_named = |row: &Row, name: &String| match name.strip_suffix('-') {
+        Some(_) => row.name.starts_with(name),
+        None => row.name == name,
+    };
+    let known = Vec::from_iter(ROWS.iter().map(|row| row.name)).join(", ");
     for name in &args.names {
         ensure!(
-            known.contains(&name.as_str()),
-            "no row is named `{name}`; there are: {}",
-            known.join(", ")
+            ROWS.iter().any(|row| is_named(row, name)),
+            "no row is named `{name}`; there are: {known}"
         );
     }
     if !args.json {
-        println!("{:<20} {:>10} {:>10} {:>7}  unit", "name", "ours", "baseline", "ratio");
+        println!("{:<26} {:>10} {:>10} {:>7}  unit", "name", "ours", "baseline", "ratio");
     }
     for row in ROWS
         .iter()
-        .filter(|row| args.names.is_empty() || args.names.iter().any(|name| name == row.name))
+        .filter(|row| args.names.is_empty() || args.names.iter().any(|name| is_named(row, name)))
     {
         let figures = measure(row).await?;
         if args.json {
             println!("{}", serde_json::to_string(&figures)?);
         } else {
             let Figures { name, ours, baseline, unit, ratio } = figures;
-            println!("{name:<20} {ours:>10.0} {baseline:>10.0} {ratio:>7.2}  {unit}");
+            println!("{name:<26} {ours:>10.0} {baseline:>10.0} {ratio:>7.2}  {unit}");
         }
     }
     Ok(())

@@ -41,7 +41,10 @@ pub(crate) fn router(relay: RelayHandle, registry: Registry) -> Router {
         (status, format!("{health}\n"))
     };
     let metrics = async move || {
-        let text = TextEncoder::new().encode_to_string(&registry.gather());
+        let mut families = registry.gather();
+        // The exporter appends this to every counter, also to one that has it.
+        families.iter_mut().for_each(|it| it.set_name(it.name().replace("_total_total", "_total")));
+        let text = TextEncoder::new().encode_to_string(&families);
         text.map(|text| ([(CONTENT_TYPE, TEXT_FORMAT)], text))
             .map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)
     };

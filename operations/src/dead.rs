@@ -193,6 +193,8 @@ impl Operator {
             Decision::Keep
         };
         self.sift(&self.holdings(holder).await?, &filter, None, keep).await?;
+        // A broker may give them back in another order after each look.
+        all.sort_by_key(|dead| dead.failed_at);
         Ok(all)
     }
 

@@ -148,7 +148,7 @@ impl Overview {
                 "the topic {} began to wait {}: {}",
                 it.topic,
                 it.since.relative(),
-                it.reason
+                it.reason.split(';').next().unwrap_or_default()
             );
             let remedy = "start a consumer of it, or make room in its queue; if nobody needs it, declare it journal-only";
             add("bindings", Problem, detail, remedy.to_owned());

@@ -23,3 +23,9 @@ mod projections {}
 
 #[doc = include_str!("../../docs/testing.md")]
 mod testing {}
+
+#[doc = include_str!("../../docs/operating.md")]
+mod operating {}
+
+#[doc = include_str!("../../docs/dashboard.md")]
+mod dashboard {}

@@ -3,6 +3,7 @@ mod drain;
 mod emit;
 mod inbox;
 mod nats;
+mod operate;
 mod publish;
 mod rebuild;
 
@@ -11,7 +12,10 @@ use std::sync::OnceLock;
 use anyhow::Result;
 use futures_util::{FutureExt, future::LocalBoxFuture};
 
-use self::emit::Driver;
+use self::{
+    emit::Driver,
+    operate::Question::{Command, Page},
+};
 
 /// Replaces each row's own number of rounds.
 pub(crate) static ROUNDS: OnceLock<usize> = OnceLock::new();
@@ -21,6 +25,12 @@ pub(crate) struct Row {
     pub(crate) unit: &'static str,
     /// Returns our rate and the baseline's.
     pub(crate) run: fn() -> LocalBoxFuture<'static, Result<[f64; 2]>>,
+}
+
+macro_rules! asking {
+    ($name:literal, $question:expr) => {
+        Row { name: $name, unit: "answers/s", run: || operate::run($question).boxed_local() }
+    };
 }
 
 pub(crate) const ROWS: &[Row] = &[
@@ -81,6 +91,25 @@ pub(crate) const ROWS: &[Row] = &[
         unit: "events/s",
         run: || alternate(3, rebuild::reducer, rebuild::one_by_one).boxed_local(),
     },
+    // Last, since the other rows would vacuum their five million entries.
+    asking!("operate-status", Command("status")),
+    asking!("operate-show", Command("show evt-20003")),
+    asking!("operate-list", Command("list")),
+    asking!("operate-list-pending", Command("list --state pending")),
+    asking!("operate-list-dead", Command("list --state dead")),
+    asking!("operate-list-topic", Command("list --topic order.3")),
+    asking!("operate-list-key", Command("list --key order-77")),
+    asking!("operate-list-spread", Command("list --key spread")),
+    asking!("operate-list-tenant", Command("list --tenant rare")),
+    asking!("operate-list-time", Command("list --until 2020-01-01T06:00Z")),
+    asking!("operate-dead-list", Command("dead list")),
+    asking!("operate-page-overview", Page("/")),
+    asking!("operate-page-entries", Page("/entries")),
+    asking!("operate-page-pending", Page("/entries?state=pending")),
+    asking!("operate-page-entry", Page("/entries/evt-20003")),
+    asking!("operate-page-dead", Page("/dead")),
+    asking!("operate-page-letters", Page("/dead/letters?relay=default")),
+    asking!("operate-page-projections", Page("/projections")),
 ];
 
 /// The median rate of each side. They take turns to go first, so a drifting machine favours neither.

@@ -78,10 +78,7 @@ async fn status_counts_each_state_and_show_says_what_each_entry_waits_for() {
     cli.expect("show later", 0, "due in 1h 59m").await;
     cli.expect("show other", 1, "never committed, or has been pruned or erased").await;
     assert_eq!(each(&cli.json("list --state scheduled").await["entries"], "id"), ["later"]);
-    assert_eq!(
-        cli.json("show bad-1").await["deliveries"][0]["last_error"],
-        "bad-1 is too large"
-    );
+    assert_eq!(cli.json("show bad-1").await["deliveries"][0]["last_error"], "bad-1 is too large");
 }
 
 async fn status_and_show_find_a_groups_dead_letter(transport: Transport) {

@@ -45,6 +45,7 @@ pub(super) struct Instruments {
 }
 
 impl Instruments {
+    /// A name that ends in its unit is given none, which an exporter might append again.
     pub(super) fn new(meter: &Meter) -> Self {
         let counter =
             |name, description| meter.u64_counter(name).with_description(description).build();
@@ -77,13 +78,11 @@ impl Instruments {
             oldest_pending: meter
                 .f64_gauge("outbox_oldest_pending_seconds")
                 .with_description("Age of the oldest entry that waits to be published")
-                .with_unit("s")
                 .build(),
             relayed: counter("outbox_relayed_total", "Entries that the relay dealt with"),
             poll_duration: meter
                 .f64_histogram("outbox_poll_duration_seconds")
                 .with_description("Time spent in each phase of relaying a batch")
-                .with_unit("s")
                 .with_boundaries(SECONDS.to_vec())
                 .build(),
             batch_size: meter
@@ -106,7 +105,6 @@ impl Instruments {
             projection_lag: meter
                 .f64_gauge("projection_event_replay_lag_seconds")
                 .with_description("Age of the oldest event that a projection has not applied")
-                .with_unit("s")
                 .build(),
             rebuild_events: counter(
                 "projection_rebuild_events_total",
@@ -115,7 +113,6 @@ impl Instruments {
             rebuild_duration: meter
                 .f64_histogram("projection_rebuild_duration_seconds")
                 .with_description("Time from the start of a rebuild to its end")
-                .with_unit("s")
                 .with_boundaries([&SECONDS[..], &MINUTES].concat())
                 .build(),
             rabbitmq_publish_failed: counter(
