@@ -24,7 +24,7 @@ use crate::{database, workload::Order};
 /// the key `spread`, lie evenly over the journal.
 const FILL: &str = "
     INSERT INTO entries (seq, occurred_at, created_at, version, id, event_type, topic, key, principal, payload)
-    SELECT nextval('entries_seq'), at, at, 1, 'evt-' || n, 'order.placed', 'order.' || n / 2 % 10,
+    SELECT nextval('entries_seq'), at, at, 1, 'evt-' || n + 100, 'order.placed', 'order.' || n / 2 % 10,
            CASE WHEN n % ($3::bigint / 25) = 7 THEN 'spread' ELSE 'order-' || n / 2 END,
            json_build_object('tenantId', CASE WHEN n % ($3::bigint / 25) = 9 THEN 'rare' ELSE 't' || n % 101 END),
            convert_to(to_json(repeat('x', 254))::text, 'UTF8')
@@ -78,9 +78,7 @@ async fn fill(schema: &str, entries: i64) -> Result<()> {
     }
     let relay = Relay::builder(&store, &Picky).max_attempts(1).build().await?;
     let drained = async {
-        while store.status("default").await.map(|it| it.published).ok()
-            != Some(entries as u64 - held)
-        {
+        while store.status("default").await.is_ok_and(|it| it.pending + it.claiming > it.dead) {
             tokio::time::sleep(Duration::from_millis(500)).await;
         }
     };
