@@ -28,6 +28,7 @@ mod settlement;
 mod steps;
 mod subscriber;
 mod turn;
+mod untold;
 
 pub use base::{ConsumerBase, ConsumerBaseBuilder};
 pub use breaker::Breaker;

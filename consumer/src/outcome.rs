@@ -102,6 +102,13 @@ impl DeliveryOutcome {
         Self { disposition, cause, subject, receipt: None, observers: None }
     }
 
+    /// The cause, if there is one, with the entry that it is about.
+    pub(crate) fn failure(&self) -> Option<(Option<Entry>, Cause)> {
+        let entry =
+            || if let Subject::Entry(entry) = &self.subject { Some(entry.clone()) } else { None };
+        self.cause.clone().map(|cause| (entry(), cause))
+    }
+
     /// What the broker is to be told, unless the claim cannot be committed.
     pub fn disposition(&self) -> Disposition {
         self.disposition

@@ -19,6 +19,6 @@ pub use process::Process;
 pub use proxy::Proxy;
 pub use recorder::Recorder;
 pub use redis_nodes::RedisNode;
-pub use servers::{Servers, dev, servers};
+pub use servers::{Servers, crash, dev, dev_in, servers};
 pub use transport::Transport;
 pub use world::{QUICK, Running, World, eventually, until};

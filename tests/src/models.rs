@@ -11,7 +11,7 @@ use sendoff::{
     },
 };
 
-use crate::{QUICK, Running, Step, World, servers, until};
+use crate::{QUICK, Running, Step, World, until};
 
 /// Each key's digest.
 pub type Model = BTreeMap<String, i64>;
@@ -72,7 +72,7 @@ pub fn reduced<D: Driver>() -> Projection<D> {
 impl World {
     /// The server's URL, with the world's schema as the search path.
     pub fn url(&self) -> String {
-        format!("{}?options=-csearch_path%3D{}", servers().postgres, self.name)
+        format!("{}?options=-csearch_path%3D{}", self.database, self.name)
     }
 
     /// An sqlx pool on [`url`](Self::url).

@@ -34,6 +34,12 @@ impl Process {
         assert!(kill.await.unwrap().success());
     }
 
+    /// Its resident memory, in MiB.
+    pub async fn memory(&self) -> u64 {
+        let ps = Command::new("ps").args(["-o", "rss=", "-p", &self.id().to_string()]).output();
+        String::from_utf8_lossy(&ps.await.unwrap().stdout).trim().parse().unwrap_or(0) / 1024
+    }
+
     /// How it ended, if it has.
     pub fn ended(&mut self) -> Option<ExitStatus> {
         self.0.try_wait().unwrap()

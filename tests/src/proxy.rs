@@ -1,10 +1,10 @@
 use std::sync::{
     Arc,
-    atomic::{AtomicBool, Ordering::Relaxed},
+    atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
 };
 
 use tokio::{
-    io::copy_bidirectional,
+    io::{self, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
     net::{TcpListener, TcpStream},
     sync::watch,
     task::JoinSet,
@@ -15,10 +15,19 @@ use tokio_util::task::AbortOnDropHandle;
 pub struct Proxy {
     /// The server's URL, with the proxy's port.
     pub url: String,
+    controls: Arc<Controls>,
+    _task: AbortOnDropHandle<()>,
+}
+
+#[derive(Default)]
+struct Controls {
     silence: watch::Sender<()>,
     cut: watch::Sender<()>,
-    is_refusing: Arc<AtomicBool>,
-    _task: AbortOnDropHandle<()>,
+    holds_requests: watch::Sender<bool>,
+    holds_answers: watch::Sender<bool>,
+    is_refusing: AtomicBool,
+    answers_left: AtomicUsize,
+    connections: AtomicUsize,
 }
 
 impl Proxy {
@@ -28,42 +37,91 @@ impl Proxy {
             url.rsplit('@').next().and_then(|end| end.split('/').next()).unwrap().to_owned();
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = url.replace(&server, &listener.local_addr().unwrap().to_string());
-        let (silence, cut) = (watch::Sender::new(()), watch::Sender::new(()));
-        let is_refusing = Arc::<AtomicBool>::default();
-        let signals = (silence.clone(), cut.clone(), is_refusing.clone());
+        let controls = Arc::<Controls>::default();
+        let shared = controls.clone();
         let accept = async move {
             let mut connections = JoinSet::new();
-            while let Ok((mut client, _)) = listener.accept().await {
-                if signals.2.load(Relaxed) {
-                    continue;
+            while let Ok((client, _)) = listener.accept().await {
+                while connections.try_join_next().is_some() {}
+                if !shared.is_refusing.load(Relaxed)
+                    && let Ok(server) = TcpStream::connect(&server).await
+                {
+                    connections.spawn(shared.clone().carry(client, server));
                 }
-                let mut server = TcpStream::connect(&server).await.unwrap();
-                let (mut silenced, mut cut) = (signals.0.subscribe(), signals.1.subscribe());
-                connections.spawn(async move {
-                    tokio::select! {
-                        _ = copy_bidirectional(&mut client, &mut server) => {}
-                        _ = silenced.changed() => std::future::pending().await,
-                        _ = cut.changed() => {}
-                    }
-                });
             }
         };
-        Self { url, silence, cut, is_refusing, _task: AbortOnDropHandle::new(tokio::spawn(accept)) }
+        Self { url, controls, _task: AbortOnDropHandle::new(tokio::spawn(accept)) }
     }
 
     /// The open connections close. New ones work.
     pub fn cut(&self) {
-        self.cut.send_replace(());
+        self.controls.cut.send_replace(());
+    }
+
+    /// The connection that gets the `nth` answer from now closes instead.
+    pub fn cut_at_answer(&self, nth: usize) {
+        self.controls.answers_left.store(nth, Relaxed);
     }
 
     /// The open connections close, and so do new ones.
     pub fn refuse(&self) {
-        self.is_refusing.store(true, Relaxed);
+        self.controls.is_refusing.store(true, Relaxed);
         self.cut();
     }
 
     /// The open connections pass nothing more, and never close. New ones work.
     pub fn go_silent(&self) {
-        self.silence.send_replace(());
+        self.controls.silence.send_replace(());
+    }
+
+    /// While this is on, all connections pass nothing, and lose nothing.
+    pub fn stall(&self, is_on: bool) {
+        self.controls.holds_requests.send_replace(is_on);
+        self.hold_answers(is_on);
+    }
+
+    /// The same for what the server sends.
+    pub fn hold_answers(&self, is_on: bool) {
+        self.controls.holds_answers.send_replace(is_on);
+    }
+
+    /// How many connections are open.
+    pub fn connections(&self) -> usize {
+        self.controls.connections.load(Relaxed)
+    }
+}
+
+impl Controls {
+    async fn carry(self: Arc<Self>, mut client: TcpStream, mut server: TcpStream) {
+        let (mut silenced, mut cut) = (self.silence.subscribe(), self.cut.subscribe());
+        let _ = (client.set_nodelay(true), server.set_nodelay(true));
+        let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
+        let count_down = |left: usize| left.checked_sub(1);
+        let is_last = || self.answers_left.fetch_update(Relaxed, Relaxed, count_down) == Ok(1);
+        self.connections.fetch_add(1, Relaxed);
+        tokio::select! {
+            _ = pass(from_client, to_server, &self.holds_requests, || false) => {}
+            _ = pass(from_server, to_client, &self.holds_answers, is_last) => {}
+            _ = silenced.changed() => std::future::pending().await,
+            _ = cut.changed() => {}
+        }
+        self.connections.fetch_sub(1, Relaxed);
+    }
+}
+
+async fn pass(
+    mut from: impl AsyncRead + Unpin,
+    mut to: impl AsyncWrite + Unpin,
+    holds: &watch::Sender<bool>,
+    is_last: impl Fn() -> bool,
+) -> io::Result<()> {
+    let (mut buffer, mut holds) = (vec![0; 64 << 10], holds.subscribe());
+    loop {
+        let length = from.read(&mut buffer).await?;
+        let _ = holds.wait_for(|holds| !holds).await;
+        if length == 0 || is_last() {
+            return Ok(());
+        }
+        to.write_all(&buffer[..length]).await?;
     }
 }

@@ -1,4 +1,8 @@
-use std::{collections::HashMap, path::PathBuf, sync::LazyLock};
+use std::{
+    collections::HashMap,
+    path::{Path, PathBuf},
+    sync::LazyLock,
+};
 
 use tokio::process::Command;
 
@@ -51,14 +55,30 @@ pub fn servers() -> &'static Servers {
     &SERVERS
 }
 
-/// Runs `./dev` with these arguments, for instance to crash a server.
-pub async fn dev(arguments: &[&str]) {
-    servers();
+/// Runs `./dev` with these arguments, for instance to crash a server, and returns what it prints.
+pub async fn dev(arguments: &[&str]) -> String {
+    dev_in(&servers().folder, arguments).await
+}
+
+/// The same for a node of a cluster, by its folder.
+pub async fn dev_in(folder: &Path, arguments: &[&str]) -> String {
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../dev");
-    let output = Command::new(script).args(arguments).output().await.unwrap();
+    let output = Command::new(script).args(arguments).env("SENDOFF_DEV_DIR", folder).output();
+    let output = output.await.unwrap();
     assert!(
         output.status.success(),
         "./dev {arguments:?}: {}",
         String::from_utf8_lossy(&output.stderr)
     );
+    String::from_utf8_lossy(&output.stdout).trim().to_owned()
+}
+
+/// Kills a server.
+pub async fn crash(server: &str) {
+    if server == "rabbitmq" {
+        // RabbitMQ 3.10 records a new quorum queue lazily, and does not restart one that it has not.
+        let sync = "[dets:sync(Table) || Table <- dets:all()], catch mnesia:sync_log().";
+        dev(&["rabbitmqctl", "eval", sync]).await;
+    }
+    dev(&["crash", server]).await;
 }

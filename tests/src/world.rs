@@ -46,6 +46,8 @@ pub async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) {
 pub struct World {
     /// That name.
     pub name: String,
+    /// Its database's URL.
+    pub database: String,
     /// The journal.
     pub store: Postgres,
     /// An outbox on it.
@@ -67,8 +69,13 @@ impl World {
 
     /// The world of this name, as it is.
     pub async fn open(name: &str) -> Self {
-        let store = Postgres::builder(&servers().postgres).schema(name).connect().await.unwrap();
-        Self { name: name.to_owned(), outbox: Outbox::new(&store), store }
+        Self::open_at(&servers().postgres, name).await
+    }
+
+    /// The same in another database.
+    pub async fn open_at(url: &str, name: &str) -> Self {
+        let store = Postgres::builder(url).schema(name).connect().await.unwrap();
+        Self { name: name.to_owned(), database: url.to_owned(), outbox: Outbox::new(&store), store }
     }
 
     /// A new connection, with the world's schema as its search path.
@@ -78,7 +85,7 @@ impl World {
 
     /// Like [`client`](Self::client), for when the server may be down.
     pub async fn try_client(&self) -> Result<Client, tokio_postgres::Error> {
-        let (client, connection) = tokio_postgres::connect(&servers().postgres, NoTls).await?;
+        let (client, connection) = tokio_postgres::connect(&self.database, NoTls).await?;
         tokio::spawn(connection);
         client
             .execute("SELECT set_config('search_path', quote_ident($1), false)", &[&self.name])

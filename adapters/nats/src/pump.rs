@@ -206,6 +206,9 @@ impl Pump {
     /// Ends both lanes, and returns what was on its way to the group.
     pub(crate) async fn drain(mut self) -> Result<(), Error> {
         let (main, again) = tokio::try_join!(self.main.drain(), self.again.drain())?;
+        // Asking makes the server forget our last pulls. NATS 2.9 answers a nak that meets one of those
+        // by sending its newest message again.
+        self.holdings.info().await?;
         let waits = again.into_iter().map(|pulled| (wait_of(&pulled), pulled.reply));
         for (wait, reply) in main.into_iter().map(|pulled| (None, pulled.reply)).chain(waits) {
             self.holdings.answer(reply, AckKind::Nak(wait)).await?;

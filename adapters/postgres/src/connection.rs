@@ -1,8 +1,15 @@
 //! sendoff's own connections. Every call has a deadline and is one unnamed statement or one message.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
-use deadpool_postgres::{ClientWrapper, Manager, Object, Pool, PoolError};
+use deadpool_postgres::{ClientWrapper, Hook, HookError, Manager, Object, Pool, PoolError};
+use futures_util::future::join3;
 use sendoff_outbox::{
     Check, Error,
     internal::{Probe, within},
@@ -22,6 +29,10 @@ use crate::{
 };
 
 const CANCEL_DEADLINE: Duration = Duration::from_secs(5);
+/// The SQL counts on seeing what has committed while it waited for a lock, and each call has a deadline
+/// of its own.
+const OWN_SETTINGS: &str =
+    "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = 0";
 
 pub(crate) type Params<'a> = [(&'a (dyn ToSql + Sync), Type)];
 
@@ -34,6 +45,7 @@ pub(crate) struct Connections {
     /// The server's name for errors, without credentials.
     pub(crate) server: String,
     pool: Pool,
+    has_strict_defaults: Arc<AtomicBool>,
     reachable: Arc<Probe>,
 }
 
@@ -53,7 +65,9 @@ impl Connections {
             config.application_name("sendoff");
         }
         config.keepalives_idle(config.get_keepalives_idle().min(Duration::from_secs(60)));
+        let has_strict_defaults = Arc::<AtomicBool>::default();
         let pool = Pool::builder(Manager::new(config.clone(), connector.clone()))
+            .post_create(look_at_defaults(has_strict_defaults.clone()))
             .max_size(size)
             // The connection that was used last has its plans at hand.
             .queue_mode(deadpool_postgres::QueueMode::Lifo)
@@ -62,6 +76,7 @@ impl Connections {
             server: server_name(&config),
             pool: pool.map_err(|error| Error::backend("PostgreSQL", error))?,
             reachable: Arc::default(),
+            has_strict_defaults,
             config,
             connector,
             schema,
@@ -92,15 +107,27 @@ impl Connections {
         params: &Params<'_>,
     ) -> Result<Vec<Row>, Error> {
         let sql = self.schema.sql(template);
-        self.call(deadline, |client| async move { client.query_typed(&sql, params).await }).await
+        let query = |client: Arc<Object>| async move {
+            if !self.has_strict_defaults.load(Relaxed) {
+                return client.query_typed(&sql, params).await;
+            }
+            let begin = format!("BEGIN; {OWN_SETTINGS}");
+            // All three leave in one write.
+            let (begun, rows, committed) = join3(
+                client.batch_execute(&begin),
+                client.query_typed(&sql, params),
+                client.batch_execute("COMMIT"),
+            )
+            .await;
+            begun.and(rows).and_then(|rows| committed.map(|()| rows))
+        };
+        self.call(deadline, query).await
     }
 
     /// Runs a statement in a READ COMMITTED transaction of its own, sent as one message, so that a
     /// frozen client cannot keep its locks. Returns its one row of two integers.
     pub(crate) async fn run_alone(&self, template: &str) -> Result<(u64, Option<u64>), Error> {
-        let sql = self.schema.sql(&format!(
-            "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = 0; {template}"
-        ));
+        let sql = self.schema.sql(&format!("{OWN_SETTINGS}; {template}"));
         let messages =
             self.call(self.timeout, |client| async move { client.simple_query(&sql).await });
         let row = messages.await?.into_iter().find_map(|message| match message {
@@ -164,6 +191,20 @@ impl Connections {
             None => Error::unreachable(&self.server, error),
         }
     }
+}
+
+/// Notes whether the server's settings differ from ours, since a pooler would not keep a `SET`.
+fn look_at_defaults(are_strict: Arc<AtomicBool>) -> Hook {
+    const ARE_STRICT: &str = "SELECT current_setting('default_transaction_isolation') <> 'read committed' \
+                              OR current_setting('statement_timeout') <> '0'";
+    Hook::async_fn(move |client, _| {
+        let are_strict = are_strict.clone();
+        Box::pin(async move {
+            let row = client.query_typed_one(ARE_STRICT, &[]).await.map_err(HookError::Backend)?;
+            are_strict.fetch_or(row.get(0), Relaxed);
+            Ok(())
+        })
+    })
 }
 
 /// Closes its connection if the call is dropped, which may still be running.

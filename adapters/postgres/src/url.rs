@@ -9,7 +9,7 @@ use sendoff_outbox::{
 };
 use tokio_postgres::{
     Config,
-    config::{Host, SslMode},
+    config::{Host, SslMode, TargetSessionAttrs},
 };
 
 const URL_FORM: &str = "the PostgreSQL URL must look like postgres://user:password@host:5432/database, \
@@ -96,7 +96,7 @@ fn split_options(url: &str) -> Option<(&str, &str)> {
 }
 
 fn config(url: &str) -> Result<Config, Error> {
-    let config: Config = url.parse().map_err(|error: tokio_postgres::Error| {
+    let mut config: Config = url.parse().map_err(|error: tokio_postgres::Error| {
         // In anything but a URL's own options, what the parser quotes may be the password.
         let cause = split_options(url).filter(|_| is_url(url)).map(|_| describe(&error));
         Error::Config(
@@ -106,5 +106,9 @@ fn config(url: &str) -> Result<Config, Error> {
     let has_stray_at = |host: &Host| matches!(host, Host::Tcp(name) if name.contains('@'));
     let has_host = config.get_hosts().len() + config.get_hostaddrs().len() > 0;
     ensure(has_host && !config.get_hosts().iter().any(has_stray_at), URL_FORM)?;
+    // Of several hosts, the first may be a standby.
+    if config.get_hosts().len().max(config.get_hostaddrs().len()) > 1 {
+        config.target_session_attrs(TargetSessionAttrs::ReadWrite);
+    }
     Ok(config)
 }

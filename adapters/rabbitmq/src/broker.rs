@@ -60,7 +60,8 @@ impl RabbitMq {
         Self::connect(&url_from_env("AMQP_URL")?).await
     }
 
-    /// Starts with an `amqp://` or `amqps://` URL.
+    /// Starts with an `amqp://` or `amqps://` URL, or with one for each node of a cluster and commas
+    /// between them.
     pub fn builder(url: &str) -> RabbitMqBuilder {
         RabbitMqBuilder {
             url: url.to_owned(),

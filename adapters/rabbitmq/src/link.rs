@@ -22,7 +22,8 @@ const URL_FORM: &str = "the RabbitMQ URL must look like amqp://user:password@hos
 
 /// One connection, made when it is first needed and again after it fails.
 pub(crate) struct Link {
-    uri: AMQPUri,
+    /// The nodes of a cluster, or one server.
+    uris: Vec<AMQPUri>,
     /// In PEM, trusted beside the system's.
     authorities: Option<String>,
     purpose: &'static str,
@@ -31,7 +32,8 @@ pub(crate) struct Link {
     pub(crate) server: String,
     pub(crate) reachable: Probe,
     current: Mutex<Option<Arc<Connection>>>,
-    connecting: tokio::sync::Mutex<()>,
+    /// How often a connection was begun, which picks the node.
+    connecting: tokio::sync::Mutex<usize>,
 }
 
 impl Link {
@@ -41,8 +43,12 @@ impl Link {
         purpose: &'static str,
         timeout: Duration,
     ) -> Result<Self, Error> {
-        let mut uri: AMQPUri =
-            url.trim().parse().map_err(|_| Error::Config(URL_FORM.to_owned()))?;
+        let uris = split(url).map(|url| parse(url, timeout)).collect::<Result<Vec<_>, _>>()?;
+        let uri = &uris[0];
+        ensure(
+            uris.iter().all(|it| it.scheme == uri.scheme),
+            "the URLs must all be amqp:// or all amqps://",
+        )?;
         let authorities = match uri.scheme {
             AMQPScheme::AMQP => {
                 ensure(ca_file.is_none(), "a CA file needs an amqps:// URL").map(|()| None)?
@@ -52,18 +58,9 @@ impl Link {
             #[cfg(not(feature = "tls"))]
             AMQPScheme::AMQPS => return Err(sendoff_outbox::internal::tls_is_off()),
         };
-        ensure(!uri.vhost.contains('@'), URL_FORM)?;
-        // A URL that ends in a slash names the empty vhost, which nobody means.
-        if uri.vhost.is_empty() {
-            uri.vhost = "/".to_owned();
-        }
-        uri.query.heartbeat.get_or_insert(HEARTBEAT_SECONDS);
-        uri.query
-            .connection_timeout
-            .get_or_insert(timeout.as_millis().try_into().unwrap_or(u64::MAX));
         Ok(Self {
             server: format!("RabbitMQ at {}:{}", uri.authority.host, uri.authority.port),
-            uri,
+            uris,
             authorities,
             purpose,
             timeout,
@@ -124,15 +121,28 @@ impl Link {
     }
 
     async fn connection(&self) -> Result<Arc<Connection>, Error> {
-        let _one_at_a_time = self.connecting.lock().await;
+        let mut tries = self.connecting.lock().await;
         if let Some(connection) = self.connected() {
             return Ok(connection);
         }
+        let last_try = *tries + self.uris.len();
+        loop {
+            let uri = &self.uris[*tries % self.uris.len()];
+            // Counted first, so that a node which uses up the deadline is not the first next time.
+            *tries += 1;
+            match self.connect(uri).await {
+                Err(Error::Unreachable { .. }) if *tries < last_try => {}
+                result => return result,
+            }
+        }
+    }
+
+    async fn connect(&self, uri: &AMQPUri) -> Result<Arc<Connection>, Error> {
         let properties = ConnectionProperties::default().with_connection_name(self.purpose.into());
         let tls = OwnedTLSConfig { identity: None, cert_chain: self.authorities.clone() };
         let builder = DefaultConnectionBuilder::new().map_err(|error| self.error(error))?;
         let builder =
-            builder.with_uri(self.uri.clone()).with_properties(properties).with_tls_config(tls);
+            builder.with_uri(uri.clone()).with_properties(properties).with_tls_config(tls);
         let connection = builder.connect().await;
         let connection = Arc::new(connection.map_err(|error| match error.kind() {
             // ACCESS_REFUSED and NOT_ALLOWED.
@@ -156,4 +166,25 @@ impl Link {
             Error::unreachable(&self.server, error)
         }
     }
+}
+
+/// At the commas that a scheme follows, since a password may hold others.
+fn split(urls: &str) -> impl Iterator<Item = &str> {
+    let is_between = move |&(at, _): &(usize, &str)| {
+        ["amqp://", "amqps://"].iter().any(|it| urls[at + 1..].trim_start().starts_with(it))
+    };
+    let ends = urls.match_indices(',').filter(is_between).map(|(at, _)| at).chain([urls.len()]);
+    ends.scan(0, |start, end| Some(urls[std::mem::replace(start, end + 1)..end].trim()))
+}
+
+fn parse(url: &str, timeout: Duration) -> Result<AMQPUri, Error> {
+    let mut uri: AMQPUri = url.parse().map_err(|_| Error::Config(URL_FORM.to_owned()))?;
+    ensure(!uri.vhost.contains('@'), URL_FORM)?;
+    // A URL that ends in a slash names the empty vhost, which nobody means.
+    if uri.vhost.is_empty() {
+        uri.vhost = "/".to_owned();
+    }
+    uri.query.heartbeat.get_or_insert(HEARTBEAT_SECONDS);
+    uri.query.connection_timeout.get_or_insert(timeout.as_millis().try_into().unwrap_or(u64::MAX));
+    Ok(uri)
 }

@@ -160,6 +160,7 @@ impl<C> ConsumerBuilder<C> {
             circuit: self.breaker.map(Circuit::new),
             waits: self.waits,
             metrics: base.observers.metrics.clone(),
+            untold: Default::default(),
         };
         let router = Arc::new(Router::new(self.plans, &setup, self.catalog, rules)?);
         base = ConsumerBase { retry: RetryLayer::by(router.clone()), ..base };

@@ -11,7 +11,10 @@ use tower::ServiceExt;
 use super::line;
 use crate::{
     Acker, Cause, Content, Decision, Delivery, DeliveryOutcome, Disposition, KeyOrder, Reason,
-    consumer::Shared, layers::caught, outcome::Subject, turn::Places,
+    consumer::Shared,
+    layers::{RuleBook, caught},
+    outcome::Subject,
+    turn::Places,
 };
 
 pub(super) struct Job {
@@ -66,21 +69,8 @@ impl Job {
             Err(verdict) => Some(*verdict),
         };
         let Some(outcome) = outcome else { return false };
-        let cause = outcome.cause.clone();
-        consumer.note_settled(outcome.settle(|disposition| tell(acker, disposition, cause)).await)
-    }
-}
-
-pub(super) async fn tell(
-    acker: Box<dyn Acker>,
-    disposition: Disposition,
-    cause: Option<Cause>,
-) -> Result<(), Error> {
-    match (disposition, cause) {
-        (Disposition::Ack, _) => acker.ack().await,
-        (Disposition::Delay(wait), Some(cause)) => acker.delay(wait, &cause).await,
-        (Disposition::Reject, Some(cause)) => acker.reject(&cause).await,
-        _ => acker.requeue().await,
+        let failure = outcome.failure();
+        consumer.note_settled(outcome.settle(|answer| consumer.tell(acker, answer, failure)).await)
     }
 }
 
@@ -102,10 +92,31 @@ impl Shared {
         entry: Entry,
         is_redelivery: bool,
     ) -> Option<DeliveryOutcome> {
+        if !is_redelivery {
+            self.router.rules_for(&entry).untold.take(entry.id());
+        }
         let needs_lease = is_redelivery || !self.router.is_transactional(&entry);
         let service = if needs_lease { &self.service } else { &self.unleased_service };
         let Ok(outcome) = places.take_turn(service.clone().oneshot(entry)).await?;
         Some(outcome)
+    }
+
+    pub(super) async fn tell(
+        &self,
+        acker: Box<dyn Acker>,
+        disposition: Disposition,
+        failure: Option<(Option<Entry>, Cause)>,
+    ) -> Result<(), Error> {
+        let told = match (disposition, &failure) {
+            (Disposition::Ack, _) => return acker.ack().await,
+            (Disposition::Delay(wait), Some((_, cause))) => acker.delay(wait, cause).await,
+            (Disposition::Reject, Some((_, cause))) => acker.reject(cause).await,
+            _ => return acker.requeue().await,
+        };
+        if let (Err(_), Some((Some(entry), cause))) = (&told, failure) {
+            self.router.rules_for(&entry).untold.note(entry.id(), disposition, cause);
+        }
+        told
     }
 
     fn note_settled(&self, settled: Result<(), Error>) -> bool {

@@ -15,7 +15,6 @@ use sendoff_outbox::{Backoff, Entry, Error};
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
-use super::job::tell;
 use crate::{Acker, Decision, Disposition, OnDeadLetter, consumer::Shared, turn::Places};
 
 const POLLS: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(2));
@@ -67,7 +66,7 @@ pub(super) async fn keep(
             places.while_open(sleep(note.wait.saturating_sub(waited))).await?;
         }
         let outcome = consumer.verdict(places, entry.clone(), is_redelivery).await?;
-        let cause = outcome.cause.clone();
+        let failure = outcome.failure();
         let noting = |attempts, wait, blocks| {
             let (id, failed_at) = (entry.id().to_owned(), SystemTime::now());
             Some(Note { id, attempts, failed_at, wait, blocks })
@@ -76,7 +75,7 @@ pub(super) async fn keep(
             let next = match disposition {
                 Disposition::Requeue => None,
                 Disposition::Delay(wait) => Some(noting(
-                    cause.as_ref().map_or(0, |cause| cause.attempts),
+                    failure.as_ref().map_or(0, |(_, cause)| cause.attempts),
                     wait,
                     note.as_ref().is_some_and(|note| note.blocks),
                 )),
@@ -94,7 +93,7 @@ pub(super) async fn keep(
                     line.write(next).await.ok_or(Error::LeaseLost)?;
                 }
                 let Some(acker) = acker else { return Ok(()) };
-                tell(acker, disposition, cause).await
+                consumer.tell(acker, disposition, failure).await
             }
         };
         let was_requeued = outcome.disposition() == Disposition::Requeue;

@@ -15,11 +15,12 @@ use tokio::time::{Instant, sleep};
 use tower::{Layer, Service, ServiceExt};
 
 use crate::{
-    Cause, DeliveryOutcome, Reason, RetryPolicy,
+    Cause, DeliveryOutcome, Disposition, Reason, RetryPolicy,
     breaker::Circuit,
     marks::Mark,
     policy::Next,
     turn::{goes_alone, step_aside},
+    untold::Untold,
 };
 
 /// Calls a handler until it succeeds, fails for good or runs out of retries, and gives the verdict.
@@ -38,6 +39,7 @@ pub(crate) struct Rules {
     pub(crate) circuit: Option<Circuit>,
     pub(crate) waits: Waits,
     pub(crate) metrics: Metrics,
+    pub(crate) untold: Untold,
 }
 
 /// Where long waits are spent.
@@ -68,7 +70,13 @@ impl RetryLayer {
 
     pub(crate) fn measured(policy: RetryPolicy, metrics: Metrics) -> Self {
         let waits = if policy.redelivers() { Waits::InBroker } else { Waits::InProcess };
-        Self::by(Arc::new(Rules { policy, circuit: None, waits, metrics }))
+        Self::by(Arc::new(Rules {
+            policy,
+            circuit: None,
+            waits,
+            metrics,
+            untold: Untold::default(),
+        }))
     }
 
     pub(crate) fn by(rules: Arc<dyn RuleBook>) -> Self {
@@ -113,6 +121,15 @@ where
         let (inner, RetryLayer(book)) = (self.inner.clone(), self.layer.clone());
         Box::pin(async move {
             let (rules, first_attempt) = (book.rules_for(&entry), entry.attempt());
+            match rules.untold.take(entry.id()) {
+                Some((Disposition::Reject, cause)) => {
+                    return Ok(DeliveryOutcome::reject(entry, cause));
+                }
+                Some((_, cause)) => {
+                    entry = entry.on_attempt(first_attempt.max(cause.attempts.saturating_add(1)))
+                }
+                None => {}
+            }
             loop {
                 if let Some(circuit) = &rules.circuit
                     && circuit.admit(entry.id()).await.is_none()

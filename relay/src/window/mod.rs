@@ -9,7 +9,7 @@ mod strands;
 mod topics;
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeMap, HashSet},
     mem,
     sync::Arc,
 };
@@ -196,7 +196,7 @@ impl Window {
         &mut self,
         results: impl Iterator<Item = ((Strand, &'a Entry), Result<(), PublishError>)>,
     ) {
-        let mut refused = HashMap::new();
+        let mut refused = BTreeMap::new();
         for ((strand, entry), result) in results {
             let topic = entry.topic();
             match result {
@@ -235,7 +235,7 @@ impl Window {
 
     /// Hands the topics' fresh entries over to the topics' own positions. Held ones stay in their
     /// strands, and meet the closed gate when their turn comes.
-    fn make_wait(&mut self, topics: HashMap<&str, String>) {
+    fn make_wait(&mut self, topics: BTreeMap<&str, String>) {
         let taken = self.strands.take_where(|slot| {
             !matches!(slot.origin, Origin::Held { .. }) && topics.contains_key(slot.record.topic())
         });

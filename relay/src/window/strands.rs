@@ -7,7 +7,7 @@ use sendoff_outbox::{Position, Record};
 const ENTRY_OVERHEAD: usize = 512;
 
 /// Names a run of entries that must go out one after another.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Strand {
     Key(Arc<str>),
     Keyless(Position),
@@ -181,11 +181,11 @@ impl Strands {
     pub(super) fn longer_than(&self, slots: usize) -> Vec<Strand> {
         let is_fresh = |slot: &Slot| !matches!(slot.origin, Origin::Held { .. });
         let long = |queue: &Queue| queue.slots.len() > slots && queue.slots.iter().all(is_fresh);
-        self.queues
-            .iter()
-            .filter(|(_, queue)| long(queue))
-            .map(|(strand, _)| strand.clone())
-            .collect()
+        let long = self.queues.iter().filter(|(_, queue)| long(queue));
+        let mut strands = Vec::from_iter(long.map(|(strand, _)| strand.clone()));
+        // The map's own order would differ between two runs of one seed.
+        strands.sort_unstable();
+        strands
     }
 
     pub(super) fn is_empty(&self) -> bool {

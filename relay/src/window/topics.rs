@@ -1,4 +1,4 @@
-use std::{collections::HashMap, time::Duration};
+use std::{collections::BTreeMap, time::Duration};
 
 use sendoff_outbox::{Backoff, Position};
 use tokio::time::Instant;
@@ -45,7 +45,7 @@ pub(crate) struct TopicRead {
 /// The topics that the broker does not take, each with a position of its own.
 #[derive(Debug)]
 pub(super) struct Topics {
-    waiting: HashMap<String, Waiting>,
+    waiting: BTreeMap<String, Waiting>,
     batch_size: usize,
 }
 
@@ -155,7 +155,7 @@ impl Topics {
 
     pub(super) fn write_changes(&mut self, progress: &mut Progress) {
         let relay = progress.position;
-        for (topic, _) in self.waiting.extract_if(|_, waiting| waiting.has_recovered()) {
+        for (topic, _) in self.waiting.extract_if(.., |_, waiting| waiting.has_recovered()) {
             tracing::info!(topic, "the topic has caught up");
             progress.recovered_topics.push(topic);
         }
@@ -171,8 +171,7 @@ impl Topics {
     /// Which topics wait, for a health check.
     pub(super) fn summary(&self) -> Option<String> {
         const SHOWN: usize = 5;
-        let mut topics: Vec<_> = self.waiting.iter().collect();
-        topics.sort_unstable_by_key(|(topic, _)| *topic);
+        let topics = &self.waiting;
         let mut lines: Vec<_> = (topics.iter().take(SHOWN))
             .map(|(topic, waiting)| format!("`{topic}` waits: {}", waiting.reason))
             .collect();

@@ -1,5 +1,6 @@
 //! What sendoff does while its servers are up. Each test has a world of its own, so all run at once.
 
+mod claims;
 mod conformance;
 mod consumer;
 mod consumer_base;
@@ -10,20 +11,25 @@ mod emit;
 mod emit_sql;
 mod emitters;
 mod formats;
+mod fuzzed;
 mod groups;
 mod http;
 mod inbox;
+mod lifecycle;
 mod migrations;
 mod nats;
 mod ordered;
 mod pgbouncer;
 mod projections;
+mod publishing;
 mod rabbitmq;
+mod redeliveries;
 mod relay;
 mod relay_storm;
 mod relay_topics;
 mod roles;
 mod scheduled;
+mod settings;
 mod telemetry;
 mod test_kit;
 mod tls;

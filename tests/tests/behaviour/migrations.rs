@@ -1,12 +1,40 @@
 use futures_util::future::join_all;
 use sendoff::Error;
-use sendoff_tests::{Recorder, Running, World, servers, step, steps};
+use sendoff_tests::{Recorder, Running, World, servers, step, steps, until};
 
 #[tokio::test]
-async fn migrators_that_start_together_apply_each_step_once() {
-    let name = World::new_name();
-    let migrate = async |_| World::open(&name).await.store.migrate().await.unwrap();
-    assert_eq!(join_all((0..8).map(migrate)).await.iter().sum::<usize>(), 1);
+async fn of_eight_migrators_one_is_killed_and_each_step_is_applied_once() {
+    let world = World::open(&World::new_name()).await;
+    // This holds the first migrator up in mid-transaction, while the others wait for their turn.
+    let obstacle = world.client().await;
+    obstacle.batch_execute(&format!("BEGIN; CREATE SCHEMA {}", world.name)).await.unwrap();
+    let kill = async {
+        let kill = format!(
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity \
+             WHERE query = 'CREATE SCHEMA \"{}\"' AND wait_event_type = 'Lock'",
+            world.name
+        );
+        until("one is killed", async || world.column::<bool>(&kill).await == [true]).await;
+        obstacle.batch_execute("ROLLBACK").await.unwrap();
+    };
+    let migrate = async |_| World::open(&world.name).await.store.migrate().await.ok();
+    let (mut applied, ()) = tokio::join!(join_all((0..8).map(migrate)), kill);
+    applied.sort();
+    assert_eq!(applied, [[None].as_slice(), &[Some(0); 6], &[Some(1)]].concat());
+}
+
+#[tokio::test]
+async fn an_applications_own_sqlx_migrations_are_left_alone() {
+    let (world, folder) = (World::new().await, servers().folder.join(World::new_name()));
+    std::fs::create_dir(&folder).unwrap();
+    for version in 1..=2 {
+        let script = format!("CREATE TABLE orders_{version} ()");
+        std::fs::write(folder.join(format!("{version}_orders.sql")), script).unwrap();
+        let migrator = sqlx::migrate::Migrator::new(&*folder).await.unwrap();
+        migrator.run(&world.pool().await).await.unwrap();
+        assert_eq!(world.store.migrate().await.unwrap(), 0);
+    }
+    assert_eq!(world.value::<i64>("SELECT count(*) FROM _sqlx_migrations, migrations").await, 2);
 }
 
 #[tokio::test]

@@ -23,8 +23,12 @@ use sendoff::{
     rabbitmq::RabbitMq,
 };
 use sendoff_tests::{Handled, Recorder, Running, Step, World, servers, step, steps, until};
-use tracing::{Instrument, subscriber::DefaultGuard};
-use tracing_subscriber::{Layer, filter::Targets, layer::SubscriberExt};
+use tracing::{Instrument, span, subscriber::DefaultGuard};
+use tracing_subscriber::{
+    Layer,
+    filter::{LevelFilter, Targets},
+    layer::{Context, SubscriberExt},
+};
 
 fn export_spans(root_sampler: Sampler) -> (InMemorySpanExporter, DefaultGuard) {
     let exporter = InMemorySpanExporter::default();
@@ -269,4 +273,31 @@ fn topics_past_a_hundred_share_one_label() {
         (sum.data_points().count(), sum.data_points().map(|it| it.value()).sum()),
         (101, 5000)
     );
+}
+
+#[tokio::test]
+async fn a_hundred_idle_polls_make_no_span_and_no_log_line() {
+    struct Counting(Arc<Mutex<usize>>);
+    impl<S: tracing::Subscriber> Layer<S> for Counting {
+        fn on_event(&self, _: &tracing::Event<'_>, _: Context<'_, S>) {
+            *self.0.lock().unwrap() += 1;
+        }
+
+        fn on_new_span(&self, _: &span::Attributes<'_>, _: &span::Id, _: Context<'_, S>) {
+            *self.0.lock().unwrap() += 1;
+        }
+    }
+
+    let (world, said, polls) = (World::new().await, Arc::default(), Arc::new(Mutex::new(0)));
+    let counting = Counting(Arc::clone(&said)).with_filter(LevelFilter::INFO);
+    let _guard = tracing::subscriber::set_default(tracing_subscriber::registry().with(counting));
+    let counted = polls.clone();
+    let metrics = Metrics::new(move |_, measurement| {
+        *counted.lock().unwrap() +=
+            usize::from(matches!(measurement, Measurement::BatchSize { .. }));
+    });
+    let relay = world.relay(&Recorder::default()).poll_interval(Duration::from_millis(2));
+    let _relay = Running::relay(relay.metrics(metrics)).await;
+    until("it has polled a hundred times", async || *polls.lock().unwrap() > 100).await;
+    assert!(*said.lock().unwrap() <= 1, "it said more than that it took the lease");
 }

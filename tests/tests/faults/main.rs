@@ -1,6 +1,9 @@
 //! What sendoff does when processes die and servers fail.
 
 mod broker_limits;
+mod chaos;
+mod failover;
+mod limits;
 mod processes;
 mod redis_layouts;
 mod servers;

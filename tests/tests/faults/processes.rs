@@ -1,7 +1,9 @@
-use sendoff::Entry;
+use std::time::{Duration, SystemTime};
+
+use sendoff::{Disposition, Entry};
 use sendoff_tests::{
-    Handled, Process, Running, World, assert_all_arrived_in_key_order, eventually, step, steps,
-    until,
+    Handled, Process, Running, Transport, World, assert_all_arrived_in_key_order, eventually, step,
+    steps, until,
 };
 use tokio::process::Command;
 
@@ -127,4 +129,70 @@ async fn a_message_that_kills_its_process_is_dead_lettered_without_its_neighbour
     );
     assert_eq!(letters[0].entry().unwrap().key(), Some("aborts"));
     assert!(world.value::<i64>("SELECT count(*) FROM starts WHERE key = 'aborts'").await <= 5);
+}
+
+#[tokio::test]
+async fn a_death_between_the_inboxs_commit_and_the_ack_leaves_one_effect() {
+    let (_turn, world) = (servers_to_oneself().await, world_with_work(&[step("k", 0)]).await);
+    let mut dying = worker("dying-inbox", &world);
+    until("it has died", async || dying.ended().is_some()).await;
+
+    let (url, inbox, handled) =
+        (Transport::RabbitMq.url(), world.inbox().await, Handled::default());
+    let next = world.group_at(Transport::RabbitMq, url, "workers", inbox).await;
+    let (settled, mut settlements) = tokio::sync::mpsc::unbounded_channel();
+    let next = next.on_settled(move |it| settled.send(it.disposition).unwrap());
+    let _next = Running::consumer(next.on(handled.handler())).await;
+    assert_eq!(settlements.recv().await, Some(Disposition::Ack));
+    assert_eq!(
+        (world.value::<i64>("SELECT count(*) FROM effects").await, handled.steps()),
+        (1, vec![])
+    );
+}
+
+#[tokio::test]
+async fn a_host_whose_clock_is_ten_minutes_ahead_takes_no_lease_and_does_nothing_early() {
+    let (_turn, world) = (servers_to_oneself().await, world_with_work(&steps(5, 1)).await);
+    let in_five_minutes = SystemTime::now() + Duration::from_secs(300);
+    let scheduled = Entry::builder(&step("later", 0)).deliver_at(in_five_minutes).build().unwrap();
+    world.commit_entries(&[scheduled]).await;
+    let lease = "SELECT acquire('default', 'elsewhere', 5); \
+                 CREATE TABLE lapse AS SELECT lease_until AS at FROM standings; \
+                 CREATE TABLE takeovers (at timestamptz DEFAULT clock_timestamp()); \
+                 CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql SET search_path FROM CURRENT AS \
+                     $$ BEGIN INSERT INTO takeovers DEFAULT VALUES; RETURN NEW; END $$; \
+                 CREATE TRIGGER note AFTER UPDATE ON followers FOR EACH ROW EXECUTE FUNCTION note()";
+    until("the last relay has let go", async || {
+        world.value("SELECT lease_until < now() FROM standings").await
+    })
+    .await;
+    world.execute(lease).await;
+
+    // Run as `faketime`'s child, it would outlive a kill.
+    let library = Command::new("faketime").args(["now", "printenv", "LD_PRELOAD"]).output().await;
+    let library = String::from_utf8(library.unwrap().stdout).unwrap();
+    let clock = [
+        ("LD_PRELOAD", library.trim()),
+        ("FAKETIME", "+10m"),
+        ("FAKETIME_DONT_FAKE_MONOTONIC", "1"),
+        ("TZ", "Asia/Kathmandu"),
+    ];
+    let date = Command::new("date").arg("+%s").envs(clock).output().await.unwrap().stdout;
+    let ahead = Duration::from_secs(String::from_utf8(date).unwrap().trim().parse().unwrap());
+    assert!(SystemTime::UNIX_EPOCH + ahead > in_five_minutes, "the clock is not faked");
+    let _relay = Process::start(
+        Command::new(env!("CARGO_BIN_EXE_worker")).args(["relay", &world.name]).envs(clock),
+    );
+
+    for n in 0..2 {
+        world.commit(&[step("now", n)]).await;
+        until("it has relayed", async || world.depth("workers").await == 6 + n).await;
+    }
+    assert!(
+        world
+            .value::<bool>("SELECT min(takeovers.at) >= min(lapse.at) FROM takeovers, lapse")
+            .await
+    );
+    let counts = "SELECT count(*) FROM entries UNION ALL SELECT count(*) FROM scheduled";
+    assert_eq!(world.column::<i64>(counts).await, [7, 1]);
 }

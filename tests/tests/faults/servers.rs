@@ -1,12 +1,15 @@
-use std::{cell::RefCell, time::Duration};
+use std::{cell::RefCell, collections::HashMap, time::Duration};
 
 use sendoff::{
-    Condition, Consumer, ConsumerHandle, Relay, RelayHandle, postgres::Postgres,
-    rabbitmq::RabbitMq, redis::RedisClaimer,
+    Condition, Consumer, ConsumerHandle, Relay, RelayHandle,
+    adapter::{Journal, ReadLimit},
+    postgres::Postgres,
+    rabbitmq::RabbitMq,
+    redis::RedisClaimer,
 };
 use sendoff_tests::{
-    Handled, Proxy, Recorder, Running, Transport, World, assert_all_arrived_in_key_order, dev,
-    servers, step, steps, until,
+    Handled, Proxy, Recorder, Running, Transport, World, assert_all_arrived_in_key_order, crash,
+    dev, servers, step, steps, until,
 };
 
 use crate::servers_to_oneself;
@@ -47,16 +50,9 @@ impl Pipeline {
 async fn a_crash_of_rabbitmq_in_mid_flow_is_survived() {
     let (_turn, pipeline, written) =
         (servers_to_oneself().await, Pipeline::start().await, steps(20, 150));
-    // RabbitMQ 3.10 records a new quorum queue lazily, and does not restart one that it has not.
-    dev(&[
-        "rabbitmqctl",
-        "eval",
-        "[dets:sync(Table) || Table <- dets:all()], catch mnesia:sync_log().",
-    ])
-    .await;
     pipeline.world.commit(&written[..2000]).await;
     pipeline.handled.reach(200).await;
-    dev(&["crash", "rabbitmq"]).await;
+    crash("rabbitmq").await;
 
     pipeline.world.commit(&written[2000..]).await;
     let health = || [pipeline.relay.handle.health(), pipeline.consumer.handle.health()];
@@ -103,7 +99,7 @@ async fn while_postgres_restarts_the_relay_is_unready() {
 }
 
 #[tokio::test]
-async fn crashes_of_postgres_under_load_deliver_exactly_what_committed() {
+async fn forty_crashes_of_postgres_under_load_deliver_exactly_what_committed() {
     let (_turn, world, broker) =
         (servers_to_oneself().await, World::new().await, Recorder::default());
     world.execute("CREATE TABLE orders (key text, n bigint)").await;
@@ -112,6 +108,21 @@ async fn crashes_of_postgres_under_load_deliver_exactly_what_committed() {
     let store = Postgres::builder(&url).schema(&world.name).connect().await.unwrap();
     let relay = Running::relay(Relay::builder(&store, &broker)).await;
 
+    let positions = RefCell::new(HashMap::new());
+    let keep_reading = async || -> anyhow::Result<()> {
+        loop {
+            let after = positions.borrow().len().saturating_sub(100) as u64;
+            for record in
+                store.read(after, ReadLimit { entries: 1000, bytes: 1 << 20 }).await?.records
+            {
+                let before = positions.borrow_mut().insert(record.position, record.id().to_owned());
+                assert!(
+                    before.is_none_or(|id| id == record.id()),
+                    "a position has changed its entry"
+                );
+            }
+        }
+    };
     let numbers = RefCell::new(0..);
     let write = async |key: &str| -> anyhow::Result<()> {
         let mut client = world.try_client().await?;
@@ -125,12 +136,13 @@ async fn crashes_of_postgres_under_load_deliver_exactly_what_committed() {
             }
         }
     };
-    for _ in 0..6 {
-        let crash = async {
-            broker.reach(broker.confirmed().len() + 200).await;
-            dev(&["crash", "postgres"]).await;
+    for _ in 0..40 {
+        let crashing = async {
+            broker.reach(broker.confirmed().len() + 50).await;
+            crash("postgres").await;
         };
-        tokio::join!(futures_util::future::join_all(["a", "b", "c", "d"].map(write)), crash);
+        let writers = futures_util::future::join_all(["a", "b", "c", "d"].map(write));
+        let _ = tokio::join!(writers, keep_reading(), crashing);
         dev(&["start", "postgres"]).await;
     }
 
@@ -189,10 +201,34 @@ async fn a_crash_of_nats_in_mid_flow_is_survived() {
     let relay = Running::relay(world.relay(&world.nats().await).max_attempts(1)).await;
     world.commit(&written[..2000]).await;
     handled.reach(200).await;
-    dev(&["crash", "nats"]).await;
+    crash("nats").await;
 
     world.commit(&written[2000..]).await;
     until("it notices", async || relay.handle.health().to_string().contains("nats_ready")).await;
     dev(&["start", "nats"]).await;
     Pipeline { world, relay, consumer, handled }.assert_each_handled_once(3000).await;
+}
+
+#[tokio::test]
+async fn a_silent_listener_and_a_silent_nats_are_replaced() {
+    let (_turn, world, handled) =
+        (servers_to_oneself().await, World::new().await, Handled::default());
+    let proxies = [Proxy::to(&servers().postgres).await, Proxy::to(&servers().nats).await];
+    let store =
+        Postgres::builder(&proxies[0].url).schema(&world.name).timeout(Duration::from_secs(2));
+    let (store, broker) = (store.connect().await.unwrap(), world.nats_at(&proxies[1].url));
+    let broker = broker.timeout(Duration::from_secs(2)).connect().await.unwrap();
+    let group = Consumer::builder("group", &broker, world.claimer().await).on(handled.handler());
+    let _consumer = Running::consumer(group).await;
+    let _relay = Running::relay(Relay::builder(&store, &broker)).await;
+    let listeners = "SELECT pid FROM pg_stat_activity WHERE query = 'LISTEN sendoff'";
+    until("it listens", async || !world.column::<i32>(listeners).await.is_empty()).await;
+    let before = world.column::<i32>(listeners).await;
+
+    proxies.iter().for_each(Proxy::go_silent);
+    world.commit(&[step("k", 0)]).await;
+    handled.reach(1).await;
+    let listens_again =
+        async || world.column(listeners).await.iter().any(|it| !before.contains(it));
+    until("it listens again", listens_again).await;
 }

@@ -35,9 +35,10 @@ CREATE FUNCTION @schema@.advance(
     _follower text, _epoch bigint, ttl float8, _position bigint, _claimed bigint
 ) RETURNS void LANGUAGE plpgsql @by_index@ SET lock_timeout = '5s' AS $$
 BEGIN
-    PERFORM FROM @schema@.followers WHERE name = _follower AND epoch = _epoch FOR NO KEY UPDATE;
+    PERFORM FROM @schema@.followers
+    WHERE name = _follower AND epoch = _epoch AND server_start = pg_postmaster_start_time() FOR NO KEY UPDATE;
     IF NOT FOUND THEN
-        RAISE 'another replica has taken over the lease' USING ERRCODE = 'SO001';
+        RAISE 'another replica has taken over the lease, or another server the database' USING ERRCODE = 'SO001';
     END IF;
     WITH previous AS (
         DELETE FROM @schema@.progress
@@ -75,8 +76,8 @@ BEGIN
     END LOOP;
     -- An epoch lost in a crash would be given out twice.
     PERFORM set_config('synchronous_commit', 'on', true);
-    UPDATE @schema@.followers SET epoch = epoch + 1, owner = _owner WHERE name = _follower
-    RETURNING epoch INTO new_epoch;
+    UPDATE @schema@.followers SET epoch = epoch + 1, owner = _owner, server_start = pg_postmaster_start_time()
+    WHERE name = _follower RETURNING epoch INTO new_epoch;
     PERFORM @schema@.advance(_follower, new_epoch, ttl, NULL,
                              CASE WHEN standing.kind <> 'projection' THEN standing.position END);
     resume_after := standing.position;
@@ -88,7 +89,8 @@ CREATE FUNCTION @schema@.release(_follower text, _epoch bigint) RETURNS void
 LANGUAGE plpgsql @by_index@ AS $$
 BEGIN
     -- The new epoch refuses any write that is still on its way.
-    UPDATE @schema@.followers SET epoch = epoch + 1 WHERE name = _follower AND epoch = _epoch;
+    UPDATE @schema@.followers SET epoch = epoch + 1, server_start = pg_postmaster_start_time()
+    WHERE name = _follower AND epoch = _epoch;
     IF FOUND THEN
         PERFORM @schema@.advance(_follower, _epoch + 1, 0, NULL, NULL);
     END IF;

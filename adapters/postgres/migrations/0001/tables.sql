@@ -1,3 +1,12 @@
+-- In any other, one character of a key or an error could fail every write of a follower's progress.
+DO $$
+BEGIN
+    IF current_setting('server_encoding') <> 'UTF8' THEN
+        RAISE 'the database''s encoding is %, and sendoff needs UTF8', current_setting('server_encoding')
+        USING HINT = 'Use a database that was created with ENCODING UTF8.';
+    END IF;
+END $$;
+
 -- Append only: delivery never updates an entry.
 CREATE TABLE @schema@.entries (
     seq            bigint PRIMARY KEY, -- the order of writing, which is not the order of commits
@@ -46,6 +55,8 @@ CREATE TABLE @schema@.followers (
     began_after bigint NOT NULL,
     epoch       bigint NOT NULL DEFAULT 0,
     owner       text,
+    -- Of the server that gave the lease. Another one may have given the same positions to other entries.
+    server_start timestamptz,
     topics      text[], -- a group's
     revision    bigint NOT NULL DEFAULT 0 -- rises with each retry or discard
 );

@@ -1,0 +1,5 @@
+#![no_main]
+
+mod property;
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| _ = property::check(bytes));
