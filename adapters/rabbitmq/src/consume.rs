@@ -17,6 +17,7 @@ use tokio::{sync::mpsc, task::JoinSet};
 use crate::{
     RabbitMq,
     acks::keep_settling,
+    link::consume,
     received::Received,
     topology::{GroupNames, Plan},
     unsettled::{Origin, Unsettled},
@@ -34,13 +35,7 @@ impl Subscriber for RabbitMq {
         link.run(channel.basic_qos(subscription.prefetch, Default::default())).await?;
         let (mut arrivals, mut tags) = (SelectAll::new(), Vec::new());
         for queue in plan.queues() {
-            let consume = channel.basic_consume(
-                queue.clone(),
-                "".into(),
-                Default::default(),
-                Default::default(),
-            );
-            let consumer = link.run(consume).await?;
+            let consumer = link.run(consume(&channel, &queue, Default::default())).await?;
             tags.push(consumer.tag());
             let from_queue = consumer.map(move |delivery| Some((queue.clone(), delivery)));
             arrivals.push(from_queue.chain(once(ready(None))).boxed());

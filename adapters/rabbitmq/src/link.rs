@@ -6,7 +6,9 @@ use std::{
 
 use lapin::{
     Channel, Connection, ConnectionProperties, DefaultConnectionBuilder, ErrorKind,
+    options::BasicConsumeOptions,
     tcp::OwnedTLSConfig,
+    types::ShortString,
     uri::{AMQPScheme, AMQPUri},
 };
 use sendoff_outbox::{
@@ -166,6 +168,18 @@ impl Link {
             Error::unreachable(&self.server, error)
         }
     }
+}
+
+/// In a task of its own: if the client's call is dropped, its consumer and channel stay for good,
+/// with messages that nobody reads.
+pub(crate) async fn consume(
+    channel: &Channel,
+    queue: &ShortString,
+    options: BasicConsumeOptions,
+) -> lapin::Result<lapin::Consumer> {
+    let (channel, queue) = (channel.clone(), queue.clone());
+    let call = async move { channel.basic_consume(queue, "".into(), options, <_>::default()).await };
+    tokio::spawn(call).await.map_err(std::io::Error::other)?
 }
 
 /// At the commas that a scheme follows, since a password may hold others.

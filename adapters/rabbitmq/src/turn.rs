@@ -10,7 +10,7 @@ use lapin::{
 use sendoff_outbox::{Backoff, Error};
 use tokio::time::{Instant, sleep};
 
-use crate::{link::Link, topology::text};
+use crate::{link::{Link, consume}, topology::text};
 
 pub(crate) const POLLS: Backoff =
     Backoff::new(Duration::from_millis(5), Duration::from_millis(200));
@@ -37,9 +37,7 @@ impl Link {
             let channel = self.call(self.channel()).await?;
             self.run(channel.basic_qos(1, Default::default())).await?;
             let alone = BasicConsumeOptions { exclusive: true, ..Default::default() };
-            let consume =
-                channel.basic_consume(queue.clone(), "".into(), alone, Default::default());
-            match self.find(consume).await {
+            match self.find(consume(&channel, queue, alone)).await {
                 Err(Error::Backend { message, .. }) if message.contains("in exclusive use") => {
                     polls += 1
                 }

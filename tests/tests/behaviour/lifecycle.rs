@@ -121,6 +121,8 @@ async fn fifty_starts_and_stops_leave_no_task_connection_or_lease() {
         }
     }
     until("no lease is live", async || leases().await == 0).await;
-    until("no connection is open", async || proxies.iter().all(|it| it.connections() == 0)).await;
+    for (proxy, server) in proxies.iter().zip(["PostgreSQL", "RabbitMQ", "Redis", "NATS"]) {
+        until(&format!("{server} has no connection"), async || proxy.connections() == 0).await;
+    }
     until("no task is left", async || tasks() <= before).await;
 }
