@@ -1,6 +1,6 @@
 //! Whatever bytes a broker delivers, no decoder panics, and what one accepts can be sent on unchanged.
 
-use sendoff::{Entry, Format, PlainJson, RawMessage};
+use sendoff::{Entry, Format, PlainJson, RawMessage, adapter::pack};
 
 /// Gives the bytes to each decoder, and returns how many took them.
 pub(crate) fn check(bytes: &[u8]) -> usize {
@@ -24,6 +24,10 @@ pub(crate) fn check(bytes: &[u8]) -> usize {
         PlainJson::new().id_at("/id").key_at("/a/0").event_type_at("/type").entry(&message(bytes)),
         Entry::raw("topic", bytes).build(),
     ];
+    let whole = Entry::binary("topic", "a/b", bytes).build();
+    for part in whole.iter().filter_map(|it| pack::open(it).ok()).flatten() {
+        part.entry().iter().for_each(survives_each_format);
+    }
     for error in decoded.iter().filter_map(|it| it.as_ref().err()) {
         assert!(!error.to_string().contains(char::is_control), "an error is not one line");
     }

@@ -78,6 +78,8 @@ pub mod adapter {
         Acker, Claim, Claimer, Content, Deliveries, Delivery, GroupAdmin, GroupState, Hazard,
         KeyOrder, Subscriber, Subscription, Ticket, TxClaimer,
     };
+    #[doc(hidden)]
+    pub use sendoff_outbox::internal::pack;
     pub use sendoff_outbox::{
         AnyConnection, AnyTransaction, Batch, BatchWriter, Commit, Durable, Emitter, Encoded, Head,
         Inline, IntoEmitter, Journal, Lease, Position, PublishError, Publisher, ReadLimit, Record,

@@ -1,6 +1,6 @@
 # The clusters of `./dev`, which sources this. Each node has a folder like the single servers', inside theirs.
 
-nodes() { compgen -G "$dir/$1-node-?" || true; }
+nodes() { compgen -G "$dir/$1-node-?" | sort || true; }
 # Runs a command with a node's folder and ports.
 on() ( dir=$1; shift; load; "$@" )
 port_of() { local name=$1_port; echo "${!name}"; }

@@ -6,15 +6,15 @@ use anyhow::{Context, Result, ensure};
 use futures_util::{StreamExt, TryStreamExt, future::try_join_all, stream};
 use lapin::{
     BasicProperties, Channel, Confirmation, Connection,
-    options::{BasicAckOptions, BasicPublishOptions},
+    options::{BasicAckOptions, BasicPublishOptions, QueueDeclareOptions},
 };
 use sendoff::{
     Entry, Event,
-    adapter::{Subscriber, Subscription},
+    adapter::{Subscriber, Subscription, pack},
     rabbitmq::RabbitMq,
 };
 
-use crate::workload::{Arrivals, ENTRIES, Order, rate};
+use crate::workload::{Arrivals, Order, rate};
 
 pub(crate) const GROUP: &str = "bench";
 const QUEUE: &str = "sendoff.bench";
@@ -83,20 +83,29 @@ impl Amqp {
 
     /// The rate of consuming the queue, with one ack for all that have arrived together. The bodies
     /// are checked afterwards.
-    pub(crate) async fn consume(&self) -> Result<f64> {
-        let (began, mut bodies) = (Instant::now(), Vec::with_capacity(ENTRIES));
-        let mut chunks = self.deliveries().await?.take(ENTRIES).ready_chunks(PREFETCH.into());
+    pub(crate) async fn consume(&self, entries: usize) -> Result<f64> {
+        let (began, mut bodies) = (Instant::now(), Vec::with_capacity(entries));
+        let passive = QueueDeclareOptions::default().passive();
+        let queue = self.channel.queue_declare(QUEUE.into(), passive, Default::default()).await?;
+        let deliveries = self.deliveries().await?.take(queue.message_count() as usize);
+        let mut chunks = deliveries.ready_chunks(PREFETCH.into());
         while let Some(chunk) = chunks.next().await {
             let chunk = chunk.into_iter().collect::<Result<Vec<_>, _>>()?;
             let last = chunk.last().context("an empty chunk")?.delivery_tag;
             self.channel.basic_ack(last, BasicAckOptions { multiple: true }).await?;
             bodies.extend(chunk.into_iter().map(|delivery| delivery.data));
         }
-        let rate = rate(ENTRIES, began);
+        let rate = rate(entries, began);
 
-        let arrivals = Arrivals::expect(ENTRIES);
+        let arrivals = Arrivals::expect(entries);
         for body in bodies {
-            arrivals.note([Entry::from_envelope("", &body)?.payload()]);
+            if body.starts_with(b"{") {
+                arrivals.note([Entry::from_envelope("", &body)?.payload()]);
+                continue;
+            }
+            for part in pack::open(&Entry::binary(Order::TYPE, "pack", body).build()?)? {
+                arrivals.note([part.entry()?.payload()]);
+            }
         }
         arrivals.check().map(|()| rate)
     }

@@ -51,10 +51,11 @@ pub(crate) async fn drain(
     all_sent: impl Future,
 ) -> Result<f64> {
     let relay = Relay::builder(store, publisher).build().await?;
-    let (handle, began) = (relay.handle(), Instant::now());
+    let (handle, before) = (relay.handle(), relay.handle().status().await?.published);
+    let began = Instant::now();
     relay.run_until(all_sent).await?;
     let rate = rate(entries, began);
-    let published = handle.status().await?.published;
+    let published = handle.status().await?.published - before;
     anyhow::ensure!(published == entries as u64, "{published} of {entries} entries are published");
     Ok(rate)
 }

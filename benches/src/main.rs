@@ -1,6 +1,7 @@
 //! Measures sendoff beside a baseline, on the servers that `./dev bench` starts.
 
 mod amqp;
+mod contest;
 mod database;
 mod rows;
 mod workload;
@@ -19,9 +20,13 @@ struct Args {
     /// Print one JSON object per row
     #[arg(long)]
     json: bool,
-    /// Take the median of this many rounds, for a quick look; not for the `emit` rows
+    /// Take the median of this many rounds, for a quick look
     #[arg(long, value_name = "N")]
     rounds: Option<NonZeroUsize>,
+    #[arg(long, hide = true)]
+    compete: Option<String>,
+    #[arg(long, hide = true)]
+    drain: Option<usize>,
     /// The rows to run; a name that ends in `-` stands for all that begin with it [default: all]
     names: Vec<String>,
 }
@@ -42,6 +47,12 @@ async fn main() -> Result<()> {
         std::env::var_os("SENDOFF_DEV_DIR").is_some(),
         "this erases its servers' data; run `./dev bench`"
     );
+    if let Some(task) = &args.compete {
+        return contest::contender::compete::<contest::ours::Ours>(task).await;
+    }
+    if let Some(entries) = args.drain {
+        return rows::drain_alone(entries).await;
+    }
     if let Some(rounds) = args.rounds {
         ROUNDS.get_or_init(|| rounds.get());
     }
@@ -76,7 +87,7 @@ async fn main() -> Result<()> {
 
 async fn measure(row: &Row) -> Result<Figures> {
     let [ours, baseline] = (row.run)().await?;
-    let ratio = (ours / baseline * 1000.0).round() / 1000.0;
+    let ratio = (row.ratio([ours, baseline]) * 1000.0).round() / 1000.0;
     Ok(Figures {
         name: row.name,
         ours: ours.round(),

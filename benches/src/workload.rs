@@ -32,14 +32,27 @@ impl Order {
         let note = (0..PAYLOAD_BYTES - frame).map(|_| fastrand::alphanumeric()).collect();
         Self { number: format!("{number:09}"), note }
     }
+
+    pub(crate) fn number(&self) -> usize {
+        self.number.parse().expect("`new` wrote it")
+    }
 }
 
 impl Event for Order {
     const TYPE: &'static str = "order.placed";
 
     fn key(&self) -> Option<String> {
-        Some(format!("order-{}", self.number.parse::<usize>().ok()? % KEYS))
+        Some(key_of(self.number()))
     }
+}
+
+pub(crate) fn key_of(number: usize) -> String {
+    format!("order-{}", number % KEYS)
+}
+
+/// An order's number, without parsing its JSON.
+pub(crate) fn number_in(payload: &[u8]) -> usize {
+    payload[NUMBER].iter().fold(0, |number, digit| number * 10 + usize::from(digit - b'0'))
 }
 
 pub(crate) fn entries(numbers: std::ops::Range<usize>) -> Result<Vec<Entry>> {
@@ -77,9 +90,7 @@ impl Arrivals {
     pub(crate) fn note<'a>(&self, payloads: impl IntoIterator<Item = &'a [u8]>) {
         let mut seen = self.0.seen.lock().expect("no holder panics");
         for payload in payloads {
-            let number = payload[NUMBER]
-                .iter()
-                .fold(0, |number, digit| number * 10 + usize::from(digit - b'0'));
+            let number = number_in(payload);
             let expected = std::mem::replace(&mut seen.next_of_key[number % KEYS], number + KEYS);
             seen.out_of_place += usize::from(number != expected || payload.len() != PAYLOAD_BYTES);
             seen.count += 1;

@@ -123,7 +123,7 @@ pub enum Content {
 
 /// Settles one delivery, once. Dropping it, or a failure, requeues the message.
 #[async_trait]
-pub trait Acker: Send {
+pub trait Acker: Send + Sync {
     /// The group is done with the message.
     async fn ack(self: Box<Self>) -> Result<(), Error>;
 
@@ -136,4 +136,16 @@ pub trait Acker: Send {
 
     /// Keeps the message's bytes and `cause` as a dead letter.
     async fn reject(self: Box<Self>, cause: &Cause) -> Result<(), Error>;
+
+    /// For a message that is a pack: does with `part` alone what [`delay`](Self::delay) would if there
+    /// is a `wait`, and otherwise what [`reject`](Self::reject) would. The pack stays unsettled.
+    async fn set_aside(
+        &self,
+        part: RawMessage,
+        wait: Option<Duration>,
+        cause: &Cause,
+    ) -> Result<(), Error> {
+        let _ = (part, wait, cause);
+        Err(Error::Config("this transport cannot settle a part of a pack".to_owned()))
+    }
 }

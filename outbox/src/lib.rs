@@ -64,4 +64,5 @@ pub mod internal {
     pub use crate::sync::{gather, lock, take_ready};
     pub use crate::text::{cause_of, describe, printable};
     pub use crate::topic::{check_pattern, covers, is_pattern, overlap};
+    pub use crate::wire::pack;
 }

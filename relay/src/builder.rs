@@ -9,7 +9,7 @@ use crate::{Relay, RelayHandle, RelayStore, relay::Shared};
 
 const READ_BYTES: usize = 4 << 20;
 pub(crate) const LEASE: Duration = Duration::from_secs(10);
-pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(200);
+pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(300);
 /// How long entries are kept once every follower is done with them, unless a setting says otherwise.
 pub const RETENTION: Duration = Duration::from_secs(72 * 3600);
 
@@ -20,10 +20,12 @@ pub(crate) struct Policy {
     pub(crate) backoff: Backoff,
     pub(crate) journal_only: HashSet<String>,
     pub(crate) droppable: HashSet<String>,
+    pub(crate) packed: HashSet<String>,
     pub(crate) retention: Option<Duration>,
     pub(crate) shutdown_timeout: Duration,
     pub(crate) unhealthy_after: Option<u32>,
-    pub(crate) skips_ingested: bool,
+    /// Whether it feeds a group, which takes ingested entries too, and which a person can replay to.
+    pub(crate) is_group: bool,
     pub(crate) key_waits: KeyWaits,
 }
 
@@ -44,10 +46,11 @@ impl Default for Policy {
             backoff: Backoff::new(Duration::from_secs(10), Duration::from_secs(300)),
             journal_only: HashSet::new(),
             droppable: HashSet::new(),
+            packed: HashSet::new(),
             retention: Some(RETENTION),
             shutdown_timeout: Duration::from_secs(10),
             unhealthy_after: Some(5),
-            skips_ingested: true,
+            is_group: false,
             key_waits: KeyWaits { for_retry: true, for_dead: true },
         }
     }
@@ -130,7 +133,7 @@ impl RelayBuilder {
         self
     }
 
-    /// The pause between polls when idle. Default: 200 ms.
+    /// The pause between polls when idle. Default: 300 ms.
     pub fn poll_interval(mut self, interval: Duration) -> Self {
         self.poll_interval = interval;
         self
@@ -151,6 +154,13 @@ impl RelayBuilder {
     /// Drops this topic's entries while nothing receives it, instead of making it wait.
     pub fn drop_unroutable(mut self, topic: impl Into<String>) -> Self {
         self.policy.droppable.insert(topic.into());
+        self
+    }
+
+    /// Lets this topic's entries share broker messages while a backlog is waiting, which is several
+    /// times as fast. Only sendoff's consumers can open such a pack.
+    pub fn packed(mut self, topic: impl Into<String>) -> Self {
+        self.policy.packed.insert(topic.into());
         self
     }
 
@@ -194,7 +204,7 @@ impl RelayBuilder {
         self.mode.admit("relay's store", self.store.is_durable())?;
         self.mode.admit("relay's publisher", self.publisher.is_durable())?;
         check_setting_name("relay's name", &self.name)?;
-        for topic in policy.journal_only.iter().chain(&policy.droppable) {
+        for topic in policy.journal_only.iter().chain(&policy.droppable).chain(&policy.packed) {
             check_setting_name("topic", topic)?;
         }
         ensure(

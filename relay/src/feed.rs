@@ -15,7 +15,7 @@ use crate::{
     relay::Shared,
     session::{self, Outlet},
     upkeep,
-    window::{Answer, Strand, Window},
+    window::{Answer, Parcel, Strand, Window},
 };
 
 /// More than a process handles between reading entries and saving that it has.
@@ -58,7 +58,7 @@ impl Feed {
         let policy = Policy {
             retention,
             key_waits,
-            skips_ingested: false,
+            is_group: true,
             shutdown_timeout: Duration::ZERO,
             ..Policy::default()
         };
@@ -139,11 +139,12 @@ impl Offering<'_> {
 impl Outlet for Offering<'_> {
     fn start(&mut self, window: &mut Window) {
         window.hold_stragglers();
-        while let (strands, entries) = window.start_batch(self.room)
-            && !entries.is_empty()
+        while let parcels = window.start_batch(self.room)
+            && !parcels.is_empty()
         {
-            self.room -= entries.len();
-            for (strand, entry) in strands.into_iter().zip(entries) {
+            self.room -= parcels.len();
+            for parcel in parcels {
+                let Parcel::One(strand, entry) = parcel else { unreachable!("no topic is packed") };
                 let is_held = window.is_held(&strand);
                 let is_redelivery = is_held || self.doubtful > 0;
                 self.doubtful = self.doubtful.saturating_sub((!is_held).into());

@@ -1,6 +1,6 @@
 //! Drives the window for one spell of holding the lease. Reading, publishing and saving overlap.
 
-use std::{collections::VecDeque, time::Duration};
+use std::{collections::VecDeque, sync::atomic::Ordering, time::Duration};
 
 use futures_util::{FutureExt, future::BoxFuture};
 use sendoff_outbox::{
@@ -21,6 +21,8 @@ use crate::{
 const SAVE_DELAY: Duration = Duration::from_millis(25);
 /// How soon a person's retry or discard is noticed.
 const DUE_INTERVAL: Duration = Duration::from_secs(1);
+/// The same while no entry is known to be dead.
+const QUIET_DUE_INTERVAL: Duration = Duration::from_secs(10);
 /// How long a full window may keep the journal waiting before crowding keys are held.
 const CROWDING_PATIENCE: Duration = Duration::from_millis(100);
 /// While a waiting topic reads this close behind, the relay's own pass stands still: the topic
@@ -99,7 +101,9 @@ struct Session<'a, O> {
     store_call: Option<Call<'a, StoreAnswer>>,
     topic_read: Option<Call<'a, (TopicRead, Batch)>>,
     due_cursor: DueCursor,
+    /// When the store has more that is due, and when it said so.
     due_at: Instant,
+    searched_at: Instant,
     save_at: Option<Instant>,
     last_unhindered: Instant,
     /// The end of each batch that is not saved yet, and when its poll began.
@@ -125,6 +129,7 @@ impl<'a, O: Outlet> Session<'a, O> {
             topic_read: None,
             due_cursor: DueCursor::default(),
             due_at: Instant::now(),
+            searched_at: Instant::now(),
             save_at: None,
             last_unhindered: Instant::now(),
             polls: VecDeque::new(),
@@ -176,7 +181,8 @@ impl<'a, O: Outlet> Session<'a, O> {
 
     fn next_timer(&self) -> Instant {
         let idle = self.store_call.is_none();
-        let due_at = Some(self.due_at).filter(|_| idle && self.window.room_for_held().is_some());
+        let due_at =
+            Some(self.search_at()).filter(|_| idle && self.window.room_for_held().is_some());
         [
             self.save_at.filter(|_| idle),
             due_at,
@@ -188,19 +194,26 @@ impl<'a, O: Outlet> Session<'a, O> {
         .fold(Instant::now() + DUE_INTERVAL, Instant::min)
     }
 
+    fn search_at(&self) -> Instant {
+        let may_be_steered =
+            self.relay.policy.is_group || self.relay.dead.load(Ordering::Relaxed) > 0;
+        self.due_at
+            .min(self.searched_at + if may_be_steered { DUE_INTERVAL } else { QUIET_DUE_INTERVAL })
+    }
+
     fn start_store_call(&mut self, takes_more: bool) {
         let now = Instant::now();
         if self.save_at.is_none() && self.window.has_unsaved() {
             self.save_at = Some(now + SAVE_DELAY);
         }
         if !takes_more {
-            self.due_at = now + DUE_INTERVAL;
+            (self.searched_at, self.due_at) = (now, now + DUE_INTERVAL);
         }
         if self.store_call.is_some() {
             return;
         }
         // A search that is overdue goes first, or slow saves would follow each other for ever.
-        let room = self.window.room_for_held().filter(|_| self.due_at <= now);
+        let room = self.window.room_for_held().filter(|_| self.search_at() <= now);
         if let Some(limit) = room {
             let (relay, cursor, skip) = (self.relay, self.due_cursor, self.window.checked_out());
             let search = async move {
@@ -247,8 +260,10 @@ impl<'a, O: Outlet> Session<'a, O> {
                 self.window.admit_held(entries);
                 self.due_cursor = cursor;
                 // The floor leaves room for a save between two searches.
-                self.due_at = now
-                    + next_in.unwrap_or(DUE_INTERVAL).clamp(Duration::from_millis(1), DUE_INTERVAL);
+                let wait = next_in
+                    .unwrap_or(QUIET_DUE_INTERVAL)
+                    .clamp(Duration::from_millis(1), QUIET_DUE_INTERVAL);
+                (self.searched_at, self.due_at) = (now, now + wait);
             }
             StoreAnswer::Saved { progress, emptied_keys } => {
                 self.window.finish_save(&progress, &emptied_keys);
@@ -256,6 +271,7 @@ impl<'a, O: Outlet> Session<'a, O> {
                     self.due_at = now;
                 }
                 if progress.failures.iter().any(|failure| failure.retry_in.is_none()) {
+                    self.relay.dead.fetch_max(1, Ordering::Relaxed);
                     self.relay.dead_changed.notify_one();
                 }
                 *lock(&self.relay.obstacle) = self.window.obstacle();

@@ -1,14 +1,14 @@
 //! The memory adapters, as one process sees them through its fate.
 
-use std::time::Duration;
+use std::{sync::Mutex, time::Duration};
 
 use sendoff::{
-    Cause, DeadEntry, DeadLetter, Decision, Entry, Error, Start, Status,
+    Cause, DeadEntry, DeadLetter, Decision, Entry, Error, RawMessage, Start, Status,
     adapter::*,
     memory::{MemoryBroker, MemoryClaimer, MemoryStore},
 };
 
-use crate::fate::Fate;
+use crate::{fate::Fate, ledger::key};
 
 #[derive(Clone)]
 pub(crate) struct Flaky<T>(pub(crate) T, pub(crate) Fate);
@@ -89,7 +89,8 @@ impl Publisher for Flaky<MemoryBroker> {
         for index in order {
             let send = async {
                 let result = self.0.publish(&entries[index..=index]).await.remove(0);
-                Ok(result.inspect(|()| self.1.ledger.published(&entries[index])))
+                let published = |entry| self.1.ledger.published(&entry);
+                Ok(result.inspect(|()| unpacked(&entries[index]).into_iter().for_each(published)))
             };
             results[index] = self.1.call("publish", send).await.unwrap_or_else(|error| {
                 let kinds =
@@ -127,8 +128,9 @@ impl Deliveries for Flaky<(Box<dyn Deliveries>, String)> {
         fate.hazard("next").await?;
         let delivery = flow.next().await?;
         let Content::Raw(message) = &delivery.content else { unreachable!("a broker sends bytes") };
-        let key = format!("{group}#{}", message.id.as_deref().unwrap_or_default());
-        Ok(Delivery { acker: Box::new(Flaky((delivery.acker, key), fate.clone())), ..delivery })
+        let entries = unpacked(&message.entry()?);
+        let keys = Mutex::new(Vec::from_iter(entries.iter().map(|entry| key(group, entry))));
+        Ok(Delivery { acker: Box::new(Flaky((delivery.acker, keys), fate.clone())), ..delivery })
     }
 
     async fn stop_intake(&mut self) -> Result<(), Error> {
@@ -140,11 +142,11 @@ impl Deliveries for Flaky<(Box<dyn Deliveries>, String)> {
     }
 }
 
-/// With its claim's key.
+/// With the keys of the claims that an ack would speak for.
 #[async_trait]
-impl Acker for Flaky<(Box<dyn Acker>, String)> {
+impl Acker for Flaky<(Box<dyn Acker>, Mutex<Vec<String>>)> {
     async fn ack(self: Box<Self>) -> Result<(), Error> {
-        self.1.ledger.acknowledging(&self.0.1);
+        self.0.1.lock().unwrap().iter().for_each(|key| self.1.ledger.acknowledging(key));
         self.1.call("ack", self.0.0.ack()).await
     }
 
@@ -158,5 +160,24 @@ impl Acker for Flaky<(Box<dyn Acker>, String)> {
 
     async fn reject(self: Box<Self>, cause: &Cause) -> Result<(), Error> {
         self.1.call("reject", self.0.0.reject(cause)).await
+    }
+
+    async fn set_aside(
+        &self,
+        part: RawMessage,
+        wait: Option<Duration>,
+        cause: &Cause,
+    ) -> Result<(), Error> {
+        let id = format!("#{}", part.entry()?.id());
+        self.1.call("set_aside", self.0.0.set_aside(part, wait, cause)).await?;
+        self.0.1.lock().unwrap().retain(|key| !key.ends_with(&id));
+        Ok(())
+    }
+}
+
+fn unpacked(entry: &Entry) -> Vec<Entry> {
+    match pack::is_pack(entry).then(|| pack::open(entry)) {
+        Some(parts) => parts.unwrap().iter().map(|part| part.entry().unwrap()).collect(),
+        None => vec![entry.clone()],
     }
 }

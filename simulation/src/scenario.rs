@@ -112,6 +112,7 @@ impl World {
     async fn relay(&self, fate: &Fate) -> Result<Relay, Error> {
         let store = Flaky(self.store.clone(), fate.clone());
         let relay = Relay::builder(&store, &Flaky(self.broker.clone(), fate.clone()));
+        let relay = if fastrand::bool() { relay.packed(TOPICS[0]) } else { relay };
         relay
             .batch_size(fastrand::usize(1..12))
             .max_attempts(2)

@@ -7,7 +7,7 @@ use std::{
 use async_trait::async_trait;
 use sendoff::{
     Entry,
-    adapter::{PublishError, Publisher},
+    adapter::{PublishError, Publisher, pack},
 };
 
 use crate::Step;
@@ -46,7 +46,7 @@ impl Recorder {
         self.0.lock().unwrap().tried.clone()
     }
 
-    /// The confirmed entries, in order.
+    /// The confirmed entries, in order, and out of their packs.
     pub fn confirmed(&self) -> Vec<Entry> {
         self.0.lock().unwrap().confirmed.clone()
     }
@@ -67,6 +67,13 @@ impl Recorder {
     }
 }
 
+fn unpacked(entry: &Entry) -> Vec<Entry> {
+    if !pack::is_pack(entry) {
+        return vec![entry.clone()];
+    }
+    pack::open(entry).unwrap().iter().map(|part| part.entry().unwrap()).collect()
+}
+
 #[async_trait]
 impl Publisher for Recorder {
     async fn publish(&self, entries: &[Entry]) -> Vec<Result<(), PublishError>> {
@@ -80,7 +87,7 @@ impl Publisher for Recorder {
             .map(|entry| {
                 state.tried.push(entry.clone());
                 let result = state.rule.as_mut().map_or(Ok(()), |rule| rule(entry));
-                result.inspect(|()| state.confirmed.push(entry.clone()))
+                result.inspect(|()| state.confirmed.extend(unpacked(entry)))
             })
             .collect();
         results.reverse();

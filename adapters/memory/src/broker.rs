@@ -12,7 +12,7 @@ use sendoff_consumer::{
 };
 use sendoff_outbox::{
     Entry, Error, PublishError, Publisher, RawMessage,
-    internal::{covers, lock},
+    internal::{covers, lock, pack},
 };
 use tokio::{
     sync::watch,
@@ -46,6 +46,19 @@ struct Message {
     key: Option<String>,
     attempts: u32,
     due_at: Instant,
+}
+
+impl Message {
+    fn new(raw: RawMessage, key: Option<&str>) -> Self {
+        Self { raw, key: key.map(str::to_owned), attempts: 0, due_at: Instant::now() }
+    }
+
+    fn part(raw: RawMessage) -> Self {
+        match raw.entry() {
+            Ok(entry) => Self::new(RawMessage::of(&entry), entry.key()),
+            Err(_) => Self::new(raw, None),
+        }
+    }
 }
 
 impl Group {
@@ -111,12 +124,15 @@ impl Publisher for MemoryBroker {
     async fn publish(&self, entries: &[Entry]) -> Vec<Result<(), PublishError>> {
         let mut groups = lock(&self.0.groups);
         let route = |entry: &Entry| {
-            let (raw, key) = (RawMessage::of(entry), entry.key().map(str::to_owned));
-            let message = Message { raw, key, attempts: 0, due_at: Instant::now() };
+            let message = Message::new(RawMessage::of(entry), entry.key());
             let mut result = Err(PublishError::Unroutable);
             for group in groups.values_mut() {
                 if group.topics.iter().any(|pattern| covers(pattern, entry.topic())) {
-                    group.queue.push_back(message.clone());
+                    // Order is kept by each message's key, and a pack has none.
+                    match group.order.filter(|_| pack::is_pack(entry)).map(|_| pack::open(entry)) {
+                        Some(Ok(parts)) => group.queue.extend(parts.into_iter().map(Message::part)),
+                        _ => group.queue.push_back(message.clone()),
+                    }
                     result = Ok(());
                 }
             }
@@ -270,6 +286,23 @@ impl Unsettled {
         })
     }
 
+    fn store(&self, group: &mut Group, message: Message, wait: Option<Duration>, cause: &Cause) {
+        if let Some(wait) = wait {
+            let (attempts, due_at) = (cause.attempts, Instant::now() + wait);
+            return group.queue.push_front(Message { attempts, due_at, ..message });
+        }
+        let letter = DeadLetter {
+            message: message.raw.clone(),
+            group: self.origin.group.clone(),
+            reason: cause.reason.to_string(),
+            error: cause.error.clone(),
+            attempts: cause.attempts,
+            failed_at: Some(SystemTime::now()),
+        };
+        let number = group.next_number();
+        group.dead_letters.insert(number, (letter, Message { attempts: 0, ..message }));
+    }
+
     fn put_back(&self) -> Result<(), Error> {
         self.settle(|group, message| group.queue.push_front(message))
     }
@@ -286,24 +319,22 @@ impl Acker for Unsettled {
     }
 
     async fn delay(self: Box<Self>, wait: Duration, cause: &Cause) -> Result<(), Error> {
-        let (attempts, due_at) = (cause.attempts, Instant::now() + wait);
-        self.settle(|group, message| {
-            group.queue.push_front(Message { attempts, due_at, ..message })
-        })
+        self.settle(|group, message| self.store(group, message, Some(wait), cause))
     }
 
     async fn reject(self: Box<Self>, cause: &Cause) -> Result<(), Error> {
-        self.settle(|group, message| {
-            let letter = DeadLetter {
-                message: message.raw.clone(),
-                group: self.origin.group.clone(),
-                reason: cause.reason.to_string(),
-                error: cause.error.clone(),
-                attempts: cause.attempts,
-                failed_at: Some(SystemTime::now()),
-            };
-            let number = group.next_number();
-            group.dead_letters.insert(number, (letter, Message { attempts: 0, ..message }));
+        self.settle(|group, message| self.store(group, message, None, cause))
+    }
+
+    async fn set_aside(
+        &self,
+        part: RawMessage,
+        wait: Option<Duration>,
+        cause: &Cause,
+    ) -> Result<(), Error> {
+        self.settle(|group, pack| {
+            group.unsettled.entry(self.origin.number).or_default().insert(self.tag, pack);
+            self.store(group, Message::new(part, None), wait, cause);
         })
     }
 }

@@ -123,7 +123,7 @@ impl Nats {
         }
         // The stream takes a repeated id for a duplicate, whichever service and subject it is from.
         headers.insert(header::NATS_MESSAGE_ID, [entry.topic(), "#", entry.id(), suffix].concat());
-        if *format != Format::Envelope {
+        if *format != Format::Envelope || !encoded.headers.is_empty() {
             headers.insert("Content-Type", encoded.content_type);
         }
         for (name, value) in encoded.headers {

@@ -79,16 +79,27 @@ impl Unsettled {
     }
 
     /// The server's own answers carry no cause and no attempts, so a stored copy goes first.
-    async fn replace_with_copy(
+    async fn store(
         &self,
-        subject: &str,
-        annotations: &[(&'static str, String)],
+        message: &RawMessage,
+        wait: Option<Duration>,
+        cause: &Cause,
     ) -> Result<(), Error> {
-        let Holdings { broker, names, replies, .. } = &*self.holdings;
+        let Holdings { broker, names, replies, blocks_keys, .. } = &*self.holdings;
+        let (subject, annotations) = match wait {
+            None => {
+                (&names.dead_subject, DeadLetter::annotations(&names.group, cause, *blocks_keys))
+            }
+            Some(wait) => {
+                let attempts = (headers::ATTEMPTS, cause.attempts.to_string());
+                (
+                    &names.again_subject,
+                    vec![attempts, (headers::WAIT, wait.as_millis().to_string())],
+                )
+            }
+        };
         let is_taken_back = || !lock(replies)[self.tag.0].contains_key(&self.tag.1);
-        insist(&names.group, || broker.copy(&self.message, subject, annotations), is_taken_back)
-            .await?;
-        self.settle(AckKind::Ack).await
+        insist(&names.group, || broker.copy(message, subject, &annotations), is_taken_back).await
     }
 }
 
@@ -112,17 +123,22 @@ impl Acker for Unsettled {
     }
 
     async fn delay(self: Box<Self>, wait: Duration, cause: &Cause) -> Result<(), Error> {
-        let annotations = [
-            (headers::ATTEMPTS, cause.attempts.to_string()),
-            (headers::WAIT, wait.as_millis().to_string()),
-        ];
-        self.replace_with_copy(&self.holdings.names.again_subject, &annotations).await
+        self.store(&self.message, Some(wait), cause).await?;
+        self.ack().await
     }
 
     async fn reject(self: Box<Self>, cause: &Cause) -> Result<(), Error> {
-        let Holdings { names, blocks_keys, .. } = &*self.holdings;
-        let annotations = DeadLetter::annotations(&names.group, cause, *blocks_keys);
-        self.replace_with_copy(&names.dead_subject, &annotations).await
+        self.store(&self.message, None, cause).await?;
+        self.ack().await
+    }
+
+    async fn set_aside(
+        &self,
+        part: RawMessage,
+        wait: Option<Duration>,
+        cause: &Cause,
+    ) -> Result<(), Error> {
+        self.store(&part, wait, cause).await
     }
 }
 

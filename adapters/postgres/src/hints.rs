@@ -21,14 +21,13 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::connection::Connections;
 
-/// At most one notification leaves a process in this time.
-const COALESCE: Duration = Duration::from_millis(20);
+/// How long a write's commit usually takes, and the least time between two notifications.
+const MOMENT: Duration = Duration::from_millis(1);
 const PING_INTERVAL: Duration = Duration::from_secs(15);
 const BEHIND_POOLER: Duration = Duration::from_secs(600);
 const RECONNECT: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(5));
 
-const EMITTED: char = 'e';
-const COMMITTED: char = 'c';
+const WRITTEN: char = 'c';
 const RELEASED: char = 'r';
 
 pub(crate) struct Hints {
@@ -92,11 +91,17 @@ impl Line {
     async fn keep_sending(self: Arc<Self>) -> Infallible {
         loop {
             self.unsent.notified().await;
-            let committed = self.has_committed.swap(false, Ordering::Relaxed);
+            if !self.has_committed.load(Ordering::Relaxed) {
+                let _ = timeout(MOMENT, self.unsent.notified()).await;
+            }
+            self.has_committed.store(false, Ordering::Relaxed);
             // Under a steady flow, followers are polling quickly anyway.
-            let is_busy = self.writes.swap(0, Ordering::Relaxed) > 20;
-            self.send(if committed { COMMITTED } else { EMITTED }).await;
-            sleep(if is_busy { 5 * COALESCE } else { COALESCE }).await;
+            let pause = match self.writes.swap(0, Ordering::Relaxed) {
+                0..=2 => MOMENT,
+                3..=20 => 20 * MOMENT,
+                _ => 100 * MOMENT,
+            };
+            tokio::join!(self.send(WRITTEN), sleep(pause));
         }
     }
 
@@ -172,12 +177,11 @@ impl Line {
         if schema == self.connections.schema.name() && !sender.ends_with(&self.mark) {
             match sender.chars().next() {
                 Some(RELEASED) => self.wakeups.released(),
-                Some(COMMITTED) => {
+                _ => {
                     self.wakeups.committed();
-                    // It may stand for later writes too, which have not committed yet.
+                    // It may stand for writes that have not committed yet.
                     self.wakeups.emitted();
                 }
-                _ => self.wakeups.emitted(),
             }
         }
     }

@@ -31,7 +31,7 @@ mod url;
 
 #[cfg(feature = "sqlx")]
 pub use drivers::Sqlx;
-pub use drivers::{PgDriver, PrepareCached, TokioPostgres};
+pub use drivers::{PgDriver, Pipelined, PipelinedClient, PrepareCached, TokioPostgres};
 pub use inbox::Inbox;
 pub use migrate::MigrationStatus;
 pub use store::{Postgres, PostgresBuilder};

@@ -178,7 +178,8 @@ pub(crate) async fn consume(
     options: BasicConsumeOptions,
 ) -> lapin::Result<lapin::Consumer> {
     let (channel, queue) = (channel.clone(), queue.clone());
-    let call = async move { channel.basic_consume(queue, "".into(), options, <_>::default()).await };
+    let call =
+        async move { channel.basic_consume(queue, "".into(), options, <_>::default()).await };
     tokio::spawn(call).await.map_err(std::io::Error::other)?
 }
 

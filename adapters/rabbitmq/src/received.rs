@@ -60,6 +60,15 @@ impl Received {
         )
     }
 
+    /// An entry of this pack, as if it had come alone.
+    pub(crate) fn part(&self, RawMessage { id, content_type, body, .. }: RawMessage) -> Self {
+        let short = |text: Option<String>| ShortString::truncated(text.unwrap_or_default());
+        let properties = BasicProperties::default()
+            .with_message_id(short(id))
+            .with_content_type(short(content_type));
+        Self { topic: self.topic.clone(), properties, body, queue: self.queue.clone() }
+    }
+
     pub(crate) fn copy(
         &self,
         exchange: Exchange,

@@ -10,7 +10,10 @@ use lapin::{
 use sendoff_outbox::{Backoff, Error};
 use tokio::time::{Instant, sleep};
 
-use crate::{link::{Link, consume}, topology::text};
+use crate::{
+    link::{Link, consume},
+    topology::text,
+};
 
 pub(crate) const POLLS: Backoff =
     Backoff::new(Duration::from_millis(5), Duration::from_millis(200));

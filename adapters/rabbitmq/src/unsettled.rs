@@ -9,7 +9,7 @@ use sendoff_consumer::{
     Acker, Cause, DeadLetter,
     internal::{headers, insist},
 };
-use sendoff_outbox::{Error, internal::printable};
+use sendoff_outbox::{Error, RawMessage, internal::printable};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::{
@@ -47,34 +47,7 @@ impl Unsettled {
         wait: Duration,
         attempts: u32,
     ) -> Result<(), Error> {
-        let millis = u64::try_from(wait.as_millis().next_multiple_of(100)).unwrap_or(u64::MAX);
-        let room = WAITING_ROOMS.into_iter().find(|room| *room <= millis);
-        let names = &self.origin.plan.names;
-        let exchange = room.map_or_else(Exchange::to_queues, |room| names.waiting_room(room));
-        let annotations = vec![
-            (headers::ATTEMPTS, attempts.to_string()),
-            (headers::WAIT, (millis - room.unwrap_or(0)).to_string()),
-        ];
-        let copy = self.received.copy(exchange, self.received.queue.clone(), annotations);
-        self.replace_with(copy, room).await
-    }
-
-    async fn replace_with(self: Box<Self>, copy: Message, room: Option<u64>) -> Result<(), Error> {
-        let (Origin { broker, plan, settlements, .. }, copies) = (&*self.origin, &[copy]);
-        let (sender, link) = (&broker.0.sender, &broker.0.receiver);
-        let send = || async move {
-            if sender.send_all(copies).await.is_ok() {
-                return Ok(());
-            }
-            // A waiting room is declared when it is first needed, and anything may have been deleted.
-            let channel = link.call(link.channel()).await?;
-            match room {
-                Some(millis) => link.run(plan.names.declare_waiting_room(&channel, millis)).await?,
-                None => link.run(plan.names.declare_dead_letters(&channel)).await?,
-            }
-            sender.send_all(copies).await
-        };
-        insist(&plan.names.group, send, || settlements.is_closed()).await?;
+        self.origin.store_delayed(&self.received, wait, attempts).await?;
         self.settle(false).await
     }
 
@@ -95,6 +68,49 @@ impl Unsettled {
     }
 }
 
+impl Origin {
+    async fn store_delayed(
+        &self,
+        received: &Received,
+        wait: Duration,
+        attempts: u32,
+    ) -> Result<(), Error> {
+        let millis = u64::try_from(wait.as_millis().next_multiple_of(100)).unwrap_or(u64::MAX);
+        let room = WAITING_ROOMS.into_iter().find(|room| *room <= millis);
+        let exchange = room.map_or_else(Exchange::to_queues, |it| self.plan.names.waiting_room(it));
+        let annotations = vec![
+            (headers::ATTEMPTS, attempts.to_string()),
+            (headers::WAIT, (millis - room.unwrap_or(0)).to_string()),
+        ];
+        self.store(received.copy(exchange, received.queue.clone(), annotations), room).await
+    }
+
+    async fn store_dead(&self, received: &Received, cause: &Cause) -> Result<(), Error> {
+        let names = &self.plan.names;
+        let annotations = DeadLetter::annotations(&names.group, cause, self.blocks_keys);
+        let key = ShortString::truncated(printable(&received.topic));
+        self.store(received.copy(names.dead_letter_exchange.clone(), key, annotations), None).await
+    }
+
+    async fn store(&self, copy: Message, room: Option<u64>) -> Result<(), Error> {
+        let (Self { broker, plan, settlements, .. }, copies) = (self, &[copy]);
+        let (sender, link) = (&broker.0.sender, &broker.0.receiver);
+        let send = || async move {
+            if sender.send_all(copies).await.is_ok() {
+                return Ok(());
+            }
+            // A waiting room is declared when it is first needed, and anything may have been deleted.
+            let channel = link.call(link.channel()).await?;
+            match room {
+                Some(millis) => link.run(plan.names.declare_waiting_room(&channel, millis)).await?,
+                None => link.run(plan.names.declare_dead_letters(&channel)).await?,
+            }
+            sender.send_all(copies).await
+        };
+        insist(&plan.names.group, send, || settlements.is_closed()).await
+    }
+}
+
 #[async_trait]
 impl Acker for Unsettled {
     async fn ack(self: Box<Self>) -> Result<(), Error> {
@@ -110,11 +126,21 @@ impl Acker for Unsettled {
     }
 
     async fn reject(self: Box<Self>, cause: &Cause) -> Result<(), Error> {
-        let Origin { plan: Plan { names, .. }, blocks_keys, .. } = &*self.origin;
-        let annotations = DeadLetter::annotations(&names.group, cause, *blocks_keys);
-        let key = ShortString::truncated(printable(&self.received.topic));
-        let copy = self.received.copy(names.dead_letter_exchange.clone(), key, annotations);
-        self.replace_with(copy, None).await
+        self.origin.store_dead(&self.received, cause).await?;
+        self.settle(false).await
+    }
+
+    async fn set_aside(
+        &self,
+        part: RawMessage,
+        wait: Option<Duration>,
+        cause: &Cause,
+    ) -> Result<(), Error> {
+        let part = self.received.part(part);
+        match wait {
+            Some(wait) => self.origin.store_delayed(&part, wait, cause.attempts).await,
+            None => self.origin.store_dead(&part, cause).await,
+        }
     }
 }
 

@@ -34,5 +34,5 @@ pub(super) async fn consumer() -> Result<f64> {
 }
 
 pub(super) async fn raw() -> Result<f64> {
-    full_queue().await?.consume().await
+    full_queue().await?.consume(ENTRIES).await
 }

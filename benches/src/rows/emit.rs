@@ -5,7 +5,10 @@ use std::{ops::Range, time::Instant};
 use anyhow::Result;
 use deadpool_postgres::{Manager, Pool};
 use futures_util::future::try_join_all;
-use sendoff::{Event, Outbox, Transaction, postgres::Postgres};
+use sendoff::{
+    Event, Outbox, Transaction,
+    postgres::{Pipelined, Postgres},
+};
 use sqlx::Connection as _;
 use tokio_postgres::{NoTls, types::Type};
 
@@ -24,6 +27,8 @@ const INSERT: &str = "INSERT INTO bench.orders VALUES ($1, $2)";
 #[derive(Clone, Copy)]
 pub(super) enum Driver {
     Deadpool,
+    /// deadpool, with the entry sent together with the commit.
+    Pipelined,
     TokioPostgres,
     Sqlx,
     /// deadpool, calling `sendoff.emit`.
@@ -79,6 +84,7 @@ async fn place_orders(
 
 enum Connection {
     Deadpool { client: deadpool_postgres::Object, emits_in_sql: bool },
+    Pipelined(deadpool_postgres::Object),
     TokioPostgres(tokio_postgres::Client, tokio_postgres::Statement),
     Sqlx(sqlx::PgConnection),
 }
@@ -86,9 +92,11 @@ enum Connection {
 impl Connection {
     async fn open(driver: Driver) -> Result<Self> {
         let url = std::env::var("DATABASE_URL")?;
+        let pool = Pool::builder(Manager::new(url.parse()?, NoTls)).build()?;
         Ok(match driver {
+            Driver::Pipelined => Self::Pipelined(pool.get().await?),
             Driver::Deadpool | Driver::Sql => Self::Deadpool {
-                client: Pool::builder(Manager::new(url.parse()?, NoTls)).build()?.get().await?,
+                client: pool.get().await?,
                 emits_in_sql: matches!(driver, Driver::Sql),
             },
             Driver::TokioPostgres => {
@@ -116,6 +124,12 @@ impl Connection {
                 } else {
                     emit(outbox, &mut tx, order).await?;
                 }
+                tx.commit().await?;
+            }
+            Self::Pipelined(client) => {
+                let mut tx = Pipelined::begin(client).await?;
+                tx.execute(&tx.prepare_cached(INSERT).await?, &[&id, &order.note]).await?;
+                emit(outbox, &mut tx, order).await?;
                 tx.commit().await?;
             }
             Self::TokioPostgres(client, insert) => {

@@ -4,17 +4,26 @@ mod emit;
 mod inbox;
 mod nats;
 mod operate;
+mod peers;
 mod publish;
 mod rebuild;
+mod wide;
 
 use std::sync::OnceLock;
 
 use anyhow::Result;
 use futures_util::{FutureExt, future::LocalBoxFuture};
 
+pub(crate) use self::wide::drain_alone;
 use self::{
     emit::Driver,
     operate::Question::{Command, Page},
+    peers::Task::{Drain, EndToEnd, Latency, Publish, Wal, Write},
+    wide::{Shape, USUAL},
+};
+use crate::contest::{
+    Who::{self, CfGears, Obix, Sendoff},
+    ours::Way::{DriversCommit, Packed, PackedOnOneKey, Plain},
 };
 
 /// Replaces each row's own number of rounds.
@@ -23,74 +32,79 @@ pub(crate) static ROUNDS: OnceLock<usize> = OnceLock::new();
 pub(crate) struct Row {
     pub(crate) name: &'static str,
     pub(crate) unit: &'static str,
-    /// Returns our rate and the baseline's.
+    /// Returns our figure and the baseline's.
     pub(crate) run: fn() -> LocalBoxFuture<'static, Result<[f64; 2]>>,
+}
+
+impl Row {
+    /// More is better in every row: a rate's is ours over theirs, and a cost's the other way round.
+    pub(crate) fn ratio(&self, [ours, baseline]: [f64; 2]) -> f64 {
+        if self.unit.ends_with("/s") { ours / baseline } else { baseline / ours }
+    }
+}
+
+macro_rules! row {
+    ($name:literal, $unit:literal, $run:expr) => {
+        Row { name: $name, unit: $unit, run: || $run.boxed_local() }
+    };
 }
 
 macro_rules! asking {
     ($name:literal, $question:expr) => {
-        Row { name: $name, unit: "answers/s", run: || operate::run($question).boxed_local() }
+        row!($name, "answers/s", operate::run($question))
     };
 }
 
+macro_rules! latency {
+    ($name:literal, $is_remote:literal, $percentile:literal, $way:ident, $peer:ident) => {
+        row!($name, "µs", {
+            let task = Latency { is_remote: $is_remote, percentile: $percentile };
+            peers::run(task, Sendoff($way), &[$peer])
+        })
+    };
+}
+
+const PEERS: &[Who] = &[Obix, CfGears];
+const LARGE: Shape = Shape { entries: 1000, bytes: 1 << 20, ..USUAL };
+
+#[rustfmt::skip]
 pub(crate) const ROWS: &[Row] = &[
-    Row { name: "emit", unit: "transactions/s", run: || emit::run(Driver::Deadpool).boxed_local() },
-    Row {
-        name: "emit-sqlx",
-        unit: "transactions/s",
-        run: || emit::run(Driver::Sqlx).boxed_local(),
-    },
-    Row {
-        name: "emit-tokio-postgres",
-        unit: "transactions/s",
-        run: || emit::run(Driver::TokioPostgres).boxed_local(),
-    },
-    Row { name: "emit-sql", unit: "transactions/s", run: || emit::run(Driver::Sql).boxed_local() },
-    Row {
-        name: "relay-drain",
-        unit: "entries/s",
-        run: || alternate(5, drain::journal, drain::status_column).boxed_local(),
-    },
-    Row {
-        name: "relay-rabbitmq",
-        unit: "entries/s",
-        run: || alternate(5, publish::relay, publish::raw).boxed_local(),
-    },
-    Row {
-        name: "relay-nats",
-        unit: "entries/s",
-        run: || alternate(5, nats::relay, nats::raw).boxed_local(),
-    },
-    Row {
-        name: "consume-redis",
-        unit: "entries/s",
-        run: || alternate(9, consume::consumer, consume::raw).boxed_local(),
-    },
-    Row {
-        name: "consume-inbox",
-        unit: "entries/s",
-        run: || alternate(5, inbox::one_by_one, inbox::hand_written).boxed_local(),
-    },
-    Row {
-        name: "consume-inbox-batch",
-        unit: "entries/s",
-        run: || alternate(5, inbox::in_batches, inbox::hand_written).boxed_local(),
-    },
-    Row {
-        name: "consume-postgres",
-        unit: "entries/s",
-        run: || alternate(3, inbox::from_the_journal, inbox::job_table).boxed_local(),
-    },
-    Row {
-        name: "rebuild-handler",
-        unit: "events/s",
-        run: || alternate(3, rebuild::handler, rebuild::one_by_one).boxed_local(),
-    },
-    Row {
-        name: "rebuild-reducer",
-        unit: "events/s",
-        run: || alternate(3, rebuild::reducer, rebuild::one_by_one).boxed_local(),
-    },
+    row!("emit", "transactions/s", emit::run(Driver::Deadpool)),
+    row!("emit-with-commit", "transactions/s", emit::run(Driver::Pipelined)),
+    row!("emit-sqlx", "transactions/s", emit::run(Driver::Sqlx)),
+    row!("emit-tokio-postgres", "transactions/s", emit::run(Driver::TokioPostgres)),
+    row!("emit-sql", "transactions/s", emit::run(Driver::Sql)),
+    row!("emit-batch", "entries/s", peers::run(Write, Sendoff(Plain), PEERS)),
+    row!("wal", "bytes", peers::run(Wal, Sendoff(Plain), &[Obix])),
+    row!("relay-drain", "entries/s", alternate(5, drain::journal, drain::status_column)),
+    row!("relay-drain-peer", "entries/s", peers::run(Drain, Sendoff(Plain), &[Obix])),
+    row!("relay-rabbitmq", "entries/s", alternate(5, publish::relay, publish::raw)),
+    row!("relay-nats", "entries/s", alternate(5, nats::relay, nats::raw)),
+    row!("relay-packed", "entries/s", peers::run(Publish, Sendoff(Packed), PEERS)),
+    row!("relay-hot-key", "entries/s", peers::run(Publish, Sendoff(PackedOnOneKey), &[Sendoff(Packed)])),
+    row!("consume-redis", "entries/s", alternate(9, consume::consumer, consume::raw)),
+    row!("consume-inbox", "entries/s", alternate(5, inbox::one_by_one, inbox::hand_written)),
+    row!("consume-inbox-batch", "entries/s", alternate(5, inbox::in_batches, inbox::hand_written)),
+    row!("consume-postgres", "entries/s", alternate(3, inbox::from_the_journal, inbox::job_table)),
+    row!("end-to-end", "entries/s", peers::run(EndToEnd, Sendoff(Packed), PEERS)),
+    latency!("latency-local", false, 50, Plain, CfGears),
+    latency!("latency-local-p99", false, 99, Plain, CfGears),
+    latency!("latency-local-obix", false, 50, Plain, Obix),
+    latency!("latency-drivers-commit", false, 50, DriversCommit, CfGears),
+    latency!("latency-remote", true, 50, Plain, Obix),
+    latency!("latency-remote-p99", true, 99, Plain, Obix),
+    row!("old-snapshot", "entries/s", wide::old_snapshot()),
+    row!("rebuild-handler", "events/s", alternate(3, rebuild::handler, rebuild::one_by_one)),
+    row!("rebuild-reducer", "events/s", alternate(3, rebuild::reducer, rebuild::one_by_one)),
+    row!("wide-50-bytes", "entries/s", wide::run(Shape { bytes: 50, ..USUAL }, false)),
+    row!("wide-1-mib", "MB/s", wide::run(LARGE, true)),
+    row!("wide-one-key", "entries/s", wide::run(Shape { keys: 1, ..USUAL }, false)),
+    row!("wide-million-keys", "entries/s", wide::run(Shape { entries: 1_000_000, keys: 1_000_000, ..USUAL }, false)),
+    row!("wide-1000-topics", "entries/s", wide::run(Shape { topics: 1000, ..USUAL }, false)),
+    row!("wide-scheduled", "entries/s", wide::run(Shape { scheduled: 1_000_000, ..USUAL }, false)),
+    row!("prune", "entries/s", wide::prune()),
+    row!("memory-backlog", "MiB", wide::memory(Shape { entries: 5_000_000, ..USUAL })),
+    row!("memory-1-mib", "MiB", wide::memory(LARGE)),
     // Last, since the other rows would vacuum their five million entries.
     asking!("operate-status", Command("status")),
     asking!("operate-show", Command("show evt-20003")),
@@ -112,21 +126,28 @@ pub(crate) const ROWS: &[Row] = &[
     asking!("operate-page-projections", Page("/projections")),
 ];
 
-/// The median rate of each side. They take turns to go first, so a drifting machine favours neither.
 async fn alternate(
     rounds: usize,
     mut ours: impl AsyncFnMut() -> Result<f64>,
     mut baseline: impl AsyncFnMut() -> Result<f64>,
 ) -> Result<[f64; 2]> {
     let rounds = ROUNDS.get().copied().unwrap_or(rounds);
-    let mut rates = [Vec::new(), Vec::new()];
+    let once = async |side| if side == 0 { ours().await } else { baseline().await };
+    medians(rounds, 2, once).await.map(|both| [both[0], both[1]])
+}
+
+/// The median of each side. They take turns to go first, so a drifting machine favours none.
+async fn medians(
+    rounds: usize,
+    sides: usize,
+    mut once: impl AsyncFnMut(usize) -> Result<f64>,
+) -> Result<Vec<f64>> {
+    let mut figures = vec![Vec::new(); sides];
     for round in 0..rounds {
-        for side in [round % 2, 1 - round % 2] {
-            rates[side].push(if side == 0 { ours().await? } else { baseline().await? });
+        for side in (round..round + sides).map(|turn| turn % sides) {
+            figures[side].push(once(side).await?);
         }
     }
-    Ok(rates.map(|mut rates| {
-        rates.sort_by(f64::total_cmp);
-        rates[rounds / 2]
-    }))
+    let median = |all: &mut Vec<f64>| *all.select_nth_unstable_by(rounds / 2, f64::total_cmp).1;
+    Ok(figures.iter_mut().map(median).collect())
 }

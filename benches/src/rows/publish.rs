@@ -19,7 +19,7 @@ use crate::{
 pub(super) async fn relay() -> Result<f64> {
     let ((_, store), amqp) = (database::backlog(ENTRIES).await?, Amqp::reset().await?);
     let rate = drain_to(&store, amqp.broker.clone()).await?;
-    amqp.consume().await.map(|_| rate)
+    amqp.consume(ENTRIES).await.map(|_| rate)
 }
 
 pub(super) async fn drain_to(store: &Postgres, broker: impl Publisher) -> Result<f64> {
@@ -31,7 +31,7 @@ pub(super) async fn drain_to(store: &Postgres, broker: impl Publisher) -> Result
 pub(super) async fn raw() -> Result<f64> {
     let amqp = Amqp::reset().await?;
     let rate = amqp.publish(&entries(0..ENTRIES)?).await?;
-    amqp.consume().await.map(|_| rate)
+    amqp.consume(ENTRIES).await.map(|_| rate)
 }
 
 /// Tells when to stop the relay, without the cost of polling its status.

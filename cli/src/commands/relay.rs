@@ -31,7 +31,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
     lease: Option<Duration>,
 
-    /// The pause between polls when idle [default: 200ms]
+    /// The pause between polls when idle [default: 300ms]
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
     poll_interval: Option<Duration>,
 
@@ -46,6 +46,10 @@ pub(crate) struct Args {
     /// Drop this topic's entries while no queue is bound to it; may be repeated
     #[arg(long, value_name = "TOPIC")]
     drop_unroutable: Vec<String>,
+
+    /// Let this topic's entries share messages, which only sendoff's consumers can open; may be repeated
+    #[arg(long, value_name = "TOPIC")]
+    packed: Vec<String>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -113,6 +117,7 @@ impl Args {
         relay = self.poll_interval.into_iter().fold(relay, RelayBuilder::poll_interval);
         relay = self.retention.into_iter().fold(relay, |relay, kept| relay.retention(kept.0));
         relay = self.journal_only.into_iter().fold(relay, RelayBuilder::journal_only);
+        relay = self.packed.into_iter().fold(relay, RelayBuilder::packed);
         self.drop_unroutable.into_iter().fold(relay, RelayBuilder::drop_unroutable)
     }
 }

@@ -3,6 +3,7 @@ use std::{collections::BTreeSet, time::Duration};
 use sendoff_outbox::{
     Entry, PublishError, Publisher,
     conformance::{LONG, eventually},
+    internal::pack,
 };
 use tokio::time::{Instant, timeout};
 
@@ -11,7 +12,7 @@ use crate::{
     Subscriber, Subscription,
 };
 
-/// Checks a broker that has no groups yet: all that [`subscriber`] does, routing, and competing replicas.
+/// Checks a broker that has no groups yet: all that [`subscriber`] does, routing, packs and competing replicas.
 pub async fn broker(broker: &(impl Publisher + Subscriber)) {
     let publish = async |entries: &[Entry]| {
         assert_eq!(broker.publish(entries).await, vec![Ok(()); entries.len()]);
@@ -19,6 +20,7 @@ pub async fn broker(broker: &(impl Publisher + Subscriber)) {
     let scene = Scene { subscriber: broker, publish: &publish };
     a_topic_that_no_group_wants_is_unroutable(broker).await;
     scene.replicas_share_a_group_within_their_prefetch().await;
+    scene.a_part_of_a_pack_is_delayed_or_rejected_alone().await;
     subscriber(broker, &publish).await;
 }
 
@@ -143,6 +145,28 @@ impl<S: Subscriber, P: AsyncFn(&[Entry])> Scene<'_, S, P> {
             delivery.acker.ack().await.unwrap();
         }
         self.assert_drained("share", &mut replicas[1]).await;
+    }
+
+    async fn a_part_of_a_pack_is_delayed_or_rejected_alone(&self) {
+        let mut deliveries = self.subscribe("unpacker", "packed", 10).await;
+        let entries = ["late", "dead"].map(|id| entry("packed", id));
+        let sent = pack::close(&entries).unwrap();
+        (self.publish)(std::slice::from_ref(&sent)).await;
+        let (received, whole) = next(&mut deliveries).await;
+        assert_eq!(received, sent);
+
+        let [late, dead] = pack::open(&received).unwrap().try_into().unwrap();
+        whole.acker.set_aside(late, Some(Duration::from_millis(100)), &failed(2)).await.unwrap();
+        whole.acker.set_aside(dead, None, &failed(3)).await.unwrap();
+        let (entry, delivery) = next(&mut deliveries).await;
+        assert_eq!((&entry, delivery.attempts), (&entries[0], 2));
+        delivery.acker.ack().await.unwrap();
+        let letter = self.dead_letters("unpacker", 1).await.remove(0);
+        assert_eq!((letter.entry().unwrap(), letter.attempts), (entries[1].clone(), 3));
+
+        whole.acker.requeue().await.unwrap();
+        assert_eq!(take(&mut deliveries).await, sent.id());
+        self.assert_drained("packed", &mut deliveries).await;
     }
 
     async fn only_an_ack_ends_a_message(&self) {

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use sendoff_outbox::{
     Entry, EntryError, Error, RawMessage,
-    internal::{covers, printable},
+    internal::{covers, pack, printable},
 };
 use tower::ServiceExt;
 
-use super::line;
+use super::{line, part::Part};
 use crate::{
     Acker, Cause, Content, Decision, Delivery, DeliveryOutcome, Disposition, KeyOrder, Reason,
     consumer::Shared,
@@ -25,23 +25,31 @@ pub(super) struct Job {
 }
 
 impl Job {
-    pub(super) fn new(consumer: &Shared, delivery: Delivery) -> Self {
-        let entry = match delivery.content {
-            Content::Entry(entry) => Ok(entry),
-            Content::Raw(message) => consumer.decode(&message).map_err(|error| {
-                let cause = Cause::new(Reason::Undecodable, &error.to_string(), 0);
-                let subject = Subject::Undecodable { topic: printable(&message.topic) };
-                let mut verdict = DeliveryOutcome::new(Disposition::Reject, Some(cause), subject);
-                verdict.observers = Some(consumer.base.observers.clone());
-                Box::new(verdict)
-            }),
+    /// Gives `accept` the delivery's job, or one for each of its entries if it is a pack.
+    pub(super) fn each_of(consumer: &Shared, delivery: Delivery, mut accept: impl FnMut(Self)) {
+        let Delivery { content, attempts, is_redelivery, decision, acker } = delivery;
+        let mut job = |entry: Result<Entry, _>, acker| {
+            let entry = entry.map(|entry| entry.on_attempt(attempts.saturating_add(1)));
+            accept(Self { entry, is_redelivery, decision, acker });
         };
-        let entry = entry.map(|entry| entry.on_attempt(delivery.attempts.saturating_add(1)));
-        Self {
-            entry,
-            is_redelivery: delivery.is_redelivery,
-            decision: delivery.decision,
-            acker: delivery.acker,
+        let message = match content {
+            Content::Entry(entry) => return job(Ok(entry), acker),
+            Content::Raw(message) => message,
+        };
+        let undecodable = |error: EntryError| {
+            let cause = Cause::new(Reason::Undecodable, &error.to_string(), 0);
+            let subject = Subject::Undecodable { topic: printable(&message.topic) };
+            let mut verdict = DeliveryOutcome::new(Disposition::Reject, Some(cause), subject);
+            verdict.observers = Some(consumer.base.observers.clone());
+            Box::new(verdict)
+        };
+        let decoded = consumer.decode(&message);
+        match decoded.as_ref().ok().filter(|entry| pack::is_pack(entry)).map(pack::open) {
+            None => job(decoded.map_err(undecodable), acker),
+            Some(Err(error)) => job(Err(undecodable(error)), acker),
+            Some(Ok(messages)) => Part::all(messages, acker)
+                .into_iter()
+                .for_each(|part| job(part.message.entry().map_err(undecodable), Box::new(part))),
         }
     }
 

@@ -2,6 +2,7 @@
 
 mod job;
 mod line;
+mod part;
 
 use std::{
     collections::{HashMap, VecDeque, hash_map},
@@ -43,6 +44,8 @@ struct Dispatcher {
     tasks: JoinSet<Finished>,
     /// The keys that have a task, each with the deliveries that wait behind it.
     busy_keys: HashMap<String, VecDeque<Job>>,
+    /// How many those are.
+    waiting: usize,
 }
 
 /// A pause is a shutdown that can be undone.
@@ -73,45 +76,48 @@ impl Dispatcher {
             deliveries: None,
             tasks: JoinSet::new(),
             busy_keys: HashMap::new(),
+            waiting: 0,
         }
     }
 
     async fn keep_consuming(&mut self) -> Infallible {
         loop {
             let Err(error) = self.consume().await;
-            let Shared { intake, subscription, .. } = &*self.consumer;
+            let Shared { intake, subscription, .. } = &*self.consumer.clone();
             tracing::warn!(group = subscription.group, %error, "subscribing again");
             intake.fail(error);
             // The broker delivers these again. Running handlers go on, and their claims hold.
             self.deliveries = None;
             std::mem::replace(&mut self.places, Places::new(self.free.clone())).close();
-            self.busy_keys.values_mut().for_each(VecDeque::clear);
+            self.drop_waiting();
             sleep(RESUBSCRIBE.delay(intake.failures())).await;
         }
     }
 
     async fn consume(&mut self) -> Result<Infallible, Error> {
-        let Shared { subscriber, subscription, intake, .. } = &*self.consumer.clone();
+        let consumer = self.consumer.clone();
+        let Shared { subscriber, subscription, intake, .. } = &*consumer;
         self.deliveries = Some(subscriber.subscribe(subscription).await?);
         intake.pass();
-        // Tasks of earlier subscriptions count too, so that reconnecting cannot pile them up.
-        let most_tasks = 2 * usize::from(subscription.prefetch);
         let needs_each_settled =
             subscription.order.is_some() && subscriber.key_order() == KeyOrder::OneReplica;
+        // Packs and earlier subscriptions would pile jobs up. But what unblocks a key must always get in.
+        let most_jobs =
+            if needs_each_settled { usize::MAX } else { 2 * usize::from(subscription.prefetch) };
         loop {
             let deliveries = self.deliveries.as_mut().expect("it was set above");
             tokio::select! {
                 biased;
                 Some(Ok(Finished { entry, is_stranded })) = self.tasks.join_next() => {
                     if is_stranded && needs_each_settled {
-                        self.busy_keys.values_mut().for_each(VecDeque::clear);
+                        self.drop_waiting();
                         self.start_next_of(entry);
                         return Err(Error::backend("an ordered group", "a message was not settled"));
                     }
                     self.start_next_of(entry);
                 }
-                delivery = deliveries.next(), if self.tasks.len() < most_tasks => {
-                    self.accept(Job::new(&self.consumer, delivery?));
+                delivery = deliveries.next(), if self.tasks.len() + self.waiting < most_jobs => {
+                    Job::each_of(&consumer, delivery?, |job| self.accept(job));
                 }
             }
         }
@@ -120,7 +126,10 @@ impl Dispatcher {
     fn accept(&mut self, job: Job) {
         if let Some(key) = job.in_line().and_then(Entry::key) {
             match self.busy_keys.entry(key.to_owned()) {
-                hash_map::Entry::Occupied(waiting) => return waiting.into_mut().push_back(job),
+                hash_map::Entry::Occupied(line) => {
+                    self.waiting += 1;
+                    return line.into_mut().push_back(job);
+                }
                 hash_map::Entry::Vacant(free) => drop(free.insert(VecDeque::new())),
             }
         }
@@ -130,9 +139,17 @@ impl Dispatcher {
     fn start_next_of(&mut self, finished: Option<Entry>) {
         let Some(key) = finished.as_ref().and_then(Entry::key) else { return };
         match self.busy_keys.get_mut(key).and_then(VecDeque::pop_front) {
-            Some(job) => self.spawn(job),
+            Some(job) => {
+                self.waiting -= 1;
+                self.spawn(job);
+            }
             None => drop(self.busy_keys.remove(key)),
         }
+    }
+
+    fn drop_waiting(&mut self) {
+        self.busy_keys.values_mut().for_each(VecDeque::clear);
+        self.waiting = 0;
     }
 
     fn spawn(&mut self, job: Job) {

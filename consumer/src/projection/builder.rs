@@ -174,7 +174,7 @@ impl<D: Driver> CoordinatorBuilder<D> {
         let follower = FollowerSettings {
             name: format!("projection#{name}"),
             lease_ttl: self.lease,
-            poll_interval: Duration::from_millis(200),
+            poll_interval: Duration::from_millis(300),
             read_limit: settings.read_limit(),
             only: Some(Arc::new(move |after, limit| {
                 let source = source.clone();

@@ -32,23 +32,30 @@ const MEMBERS: [&str; 14] = [
 impl Entry {
     /// The entry as a v1 envelope, with the payload's bytes unchanged.
     pub fn to_envelope(&self) -> Vec<u8> {
+        let mut envelope = Vec::with_capacity(self.payload().len() + 384);
+        self.append_envelope(&mut envelope);
+        envelope
+    }
+
+    pub(crate) fn append_envelope(&self, out: &mut Vec<u8>) {
         match self.content_type() {
-            None => self.envelope_around(self.payload()),
-            Some(_) => self.envelope_around(
+            None => self.append_around(out, self.payload()),
+            Some(_) => self.append_around(
+                out,
                 format!("\"{}\"", BASE64_STANDARD.encode(self.payload())).as_bytes(),
             ),
         }
     }
 
     pub(crate) fn envelope_without_payload(&self) -> String {
-        String::from_utf8(self.envelope_around(b"null")).expect("JSON is UTF-8")
+        let mut envelope = Vec::with_capacity(384);
+        self.append_around(&mut envelope, b"null");
+        String::from_utf8(envelope).expect("JSON is UTF-8")
     }
 
-    fn envelope_around(&self, payload: &[u8]) -> Vec<u8> {
-        let mut out = Vec::with_capacity(payload.len() + 384);
-        self.write_envelope(&mut out, payload)
+    fn append_around(&self, out: &mut Vec<u8>, payload: &[u8]) {
+        self.write_envelope(out, payload)
             .expect("a valid entry serialises, and a Vec takes any bytes");
-        out
     }
 
     // Written by hand because serde would parse the payload again and trim its whitespace.

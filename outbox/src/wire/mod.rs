@@ -1,6 +1,7 @@
 //! How an entry looks on a broker.
 
 mod cloud_events;
+pub mod pack;
 mod plain_json;
 
 use std::{collections::BTreeMap, fmt};
@@ -48,15 +49,18 @@ pub struct Encoded<'a> {
 impl Format {
     /// Fails if the entry's metadata does not fit in a broker's headers.
     pub fn encode<'a>(&self, entry: &'a Entry) -> Result<Encoded<'a>, PublishError> {
-        let (content_type, headers, body) = match self {
-            Self::Envelope => (JSON, Vec::new(), entry.to_envelope()),
-            Self::CloudEvents { source } => {
-                (cloud_events::MEDIA_TYPE, Vec::new(), cloud_events::encode(entry, source))
-            }
-            Self::Bare => {
-                (entry.content_type().unwrap_or(JSON), headers(entry)?, entry.payload().to_vec())
-            }
-        };
+        let (content_type, headers, body) =
+            match if pack::is_pack(entry) { &Self::Bare } else { self } {
+                Self::Envelope => (JSON, Vec::new(), entry.to_envelope()),
+                Self::CloudEvents { source } => {
+                    (cloud_events::MEDIA_TYPE, Vec::new(), cloud_events::encode(entry, source))
+                }
+                Self::Bare => (
+                    entry.content_type().unwrap_or(JSON),
+                    headers(entry)?,
+                    entry.payload().to_vec(),
+                ),
+            };
         Ok(Encoded { content_type, headers, body })
     }
 }

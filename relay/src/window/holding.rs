@@ -104,7 +104,7 @@ impl Window {
 
     fn hold_strands_over(&mut self, length: usize) {
         for strand in self.strands.longer_than(length) {
-            if let Some(busy) = self.strands.hold_busy(&strand) {
+            for busy in self.strands.hold_busy(&strand) {
                 self.leave_to_store(&busy);
                 self.checked_out.insert(busy.record.position);
             }

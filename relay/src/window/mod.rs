@@ -5,6 +5,7 @@
 
 mod holding;
 mod lane;
+mod sending;
 mod strands;
 mod topics;
 
@@ -14,17 +15,15 @@ use std::{
     sync::Arc,
 };
 
-use sendoff_outbox::{
-    Batch, Entry, Position, PublishError, ReadLimit, Record, RelayOutcome, internal::printable,
-};
+use sendoff_outbox::{Batch, Entry, Position, ReadLimit, Record, RelayOutcome};
 use tokio::time::Instant;
 
 pub use holding::Answer;
+pub(crate) use sending::Parcel;
 pub(crate) use strands::Strand;
 pub(crate) use topics::TopicRead;
 
 use self::{
-    holding::Setback,
     lane::Lane,
     strands::{Origin, Slot, Strands},
     topics::Topics,
@@ -33,8 +32,6 @@ use crate::{Held, Outcome, Progress, Resumed, builder::Policy, tally::Tally};
 
 const MIN_SPAN: usize = 8192;
 const FRESH_BYTES: usize = 32 << 20;
-/// So that a publish fits its deadline on a slow link too.
-const PUBLISH_BYTES: usize = 512 << 10;
 const HELD_BYTES: usize = 16 << 20;
 /// Past this, reading pauses until entries are retried or discarded, so memory stays bounded.
 const MAX_HELD_KEYS: usize = 250_000;
@@ -50,6 +47,8 @@ pub(crate) struct Window {
     handled_ahead: HashSet<Position>,
     /// `position` and `claimed` are those of the last save; the lists are yet to be saved.
     unsaved: Progress,
+    /// For each packed topic, the most that a pack may weigh.
+    pack_limits: BTreeMap<String, usize>,
     tally: Tally,
 }
 
@@ -68,6 +67,7 @@ impl Window {
             checked_out: HashSet::new(),
             handled_ahead: resumed.handled_ahead.into_iter().collect(),
             unsaved: Progress { position, claimed: position, ..Progress::default() },
+            pack_limits: policy.packed.iter().map(|it| (it.clone(), sending::PACK_BYTES)).collect(),
             tally,
             policy,
         }
@@ -150,8 +150,7 @@ impl Window {
 
     fn enqueue(&mut self, record: Record, origin: Origin) {
         let is_ingested = record.entry.as_ref().is_ok_and(Entry::is_ingested);
-        if self.policy.skips_ingested && is_ingested
-            || self.policy.journal_only.contains(record.topic())
+        if !self.policy.is_group && is_ingested || self.policy.journal_only.contains(record.topic())
         {
             self.topics.confirmed(record.topic());
             self.unsaved.outcomes.push((record.position, Outcome::JournalOnly));
@@ -162,58 +161,6 @@ impl Window {
                 lane.open(record.position);
             }
             self.strands.push(Slot { record, origin });
-        }
-    }
-
-    /// Up to `limit` entries that may be published now, each of another strand.
-    pub(crate) fn start_batch(&mut self, limit: usize) -> (Vec<Strand>, Vec<Entry>) {
-        let (mut strands, mut entries) = (Vec::new(), Vec::new());
-        let mut bytes = 0;
-        while entries.len() < limit
-            && bytes < PUBLISH_BYTES
-            && let Some((strand, slot)) = self.strands.start_next()
-        {
-            let gate = match slot.origin {
-                Origin::Held { .. } => self.topics.pass(slot.record.topic()),
-                Origin::Journal | Origin::Topic => Ok(()),
-            };
-            let attempt = slot.origin.attempts().saturating_add(1);
-            match (slot.record.entry.clone(), gate) {
-                (Err(row), _) => self.fail(&strand, &row.error, Setback::Fatal),
-                (_, Err((wait, reason))) => self.fail(&strand, &reason, Setback::Postponed(wait)),
-                (Ok(entry), Ok(())) => {
-                    bytes += entry.size();
-                    strands.push(strand);
-                    entries.push(entry.on_attempt(attempt));
-                }
-            }
-        }
-        (strands, entries)
-    }
-
-    /// Takes the publisher's results for a batch.
-    pub(crate) fn finish_batch<'a>(
-        &mut self,
-        results: impl Iterator<Item = ((Strand, &'a Entry), Result<(), PublishError>)>,
-    ) {
-        let mut refused = BTreeMap::new();
-        for ((strand, entry), result) in results {
-            let topic = entry.topic();
-            match result {
-                Ok(()) => self.succeed(&strand, RelayOutcome::Published),
-                Err(PublishError::Unroutable) if self.policy.droppable.contains(topic) => {
-                    self.succeed(&strand, RelayOutcome::Dropped);
-                }
-                Err(error @ (PublishError::Unroutable | PublishError::Refused(_))) => {
-                    self.strands.put_back(strand);
-                    refused.entry(topic).or_insert_with(|| printable(&error.to_string()));
-                }
-                Err(PublishError::Invalid(error)) => self.fail(&strand, &error, Setback::Attempt),
-                Err(_) => self.strands.put_back(strand),
-            }
-        }
-        if !refused.is_empty() {
-            self.make_wait(refused);
         }
     }
 

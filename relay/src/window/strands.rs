@@ -50,8 +50,16 @@ pub(super) struct Slot {
 #[derive(Debug, Default)]
 struct Queue {
     slots: VecDeque<Slot>,
-    /// Whether the first slot is being published.
-    busy: bool,
+    /// How many of the first slots are being published. More than one are in one pack.
+    busy: usize,
+}
+
+impl Queue {
+    fn start(&mut self) -> bool {
+        let was_idle = self.busy == 0;
+        self.busy = self.busy.max(1);
+        was_idle
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -85,7 +93,7 @@ impl Loads {
     }
 }
 
-/// The entries in memory, queued by key, with at most one of each key out at a time.
+/// The entries in memory, queued by key, with at most one message of each key out at a time.
 #[derive(Debug, Default)]
 pub(super) struct Strands {
     queues: HashMap<Strand, Queue>,
@@ -108,10 +116,18 @@ impl Strands {
     pub(super) fn start_next(&mut self) -> Option<(Strand, &Slot)> {
         loop {
             let strand = self.ready.pop_front()?;
-            if self.queues.get_mut(&strand).is_some_and(|q| !std::mem::replace(&mut q.busy, true)) {
+            if self.queues.get_mut(&strand).is_some_and(|q| q.start()) {
                 let slot = self.queues.get(&strand)?.slots.front()?;
                 return Some((strand, slot));
             }
+        }
+    }
+
+    /// Marks the next slots of a busy strand as busy too, for as long as `takes` takes them.
+    pub(super) fn start_more(&mut self, strand: &Strand, mut takes: impl FnMut(&Slot) -> bool) {
+        if let Some(queue) = self.queues.get_mut(strand) {
+            queue.busy +=
+                queue.slots.iter().skip(queue.busy).take_while(|slot| takes(slot)).count();
         }
     }
 
@@ -119,55 +135,58 @@ impl Strands {
         self.queues.get(strand)?.slots.front()
     }
 
-    /// Removes a busy strand's first slot and lets the next one go.
+    /// Removes a busy strand's first slot. After its last busy one, the next may go.
     pub(super) fn finish(&mut self, strand: &Strand) -> Option<Slot> {
         let queue = self.queues.get_mut(strand)?;
         let slot = queue.slots.pop_front()?;
-        queue.busy = false;
+        queue.busy = queue.busy.saturating_sub(1);
         if queue.slots.is_empty() {
             self.queues.remove(strand);
-        } else {
+        } else if queue.busy == 0 {
             self.ready.push_back(strand.clone());
         }
         self.loads.remove(&slot);
         Some(slot)
     }
 
-    /// Lets a busy strand's first slot go again.
+    /// Lets a busy strand's slots go again.
     pub(super) fn put_back(&mut self, strand: Strand) {
-        if let Some(queue) = self.queues.get_mut(&strand) {
-            queue.busy = false;
+        if let Some(queue) = self.queues.get_mut(&strand).filter(|queue| queue.busy > 0) {
+            queue.busy = 0;
             self.ready.push_back(strand);
         }
     }
 
-    /// Removes and returns a strand's slots, except one that is being published.
+    /// Removes and returns a strand's slots, except those that are being published.
     pub(super) fn take_waiting(&mut self, strand: &Strand) -> VecDeque<Slot> {
         let Some(queue) = self.queues.get_mut(strand) else { return VecDeque::new() };
-        let taken = queue.slots.split_off(queue.busy.into());
-        if !queue.busy {
+        let taken = queue.slots.split_off(queue.busy);
+        if queue.busy == 0 {
             self.queues.remove(strand);
         }
         taken.iter().for_each(|slot| self.loads.remove(slot));
         taken
     }
 
-    /// Marks the slot that a strand is publishing as held, and returns it as it was.
-    pub(super) fn hold_busy(&mut self, strand: &Strand) -> Option<Slot> {
-        let slot = self.queues.get_mut(strand).filter(|queue| queue.busy)?.slots.front_mut()?;
-        let before = Slot { record: slot.record.clone(), origin: slot.origin };
-        self.loads.remove(slot);
-        slot.origin = Origin::Held { attempts: 0, is_in_line: true };
-        self.loads.add(slot);
-        Some(before)
+    /// Marks the slots that a strand is publishing as held, and returns them as they were.
+    pub(super) fn hold_busy(&mut self, strand: &Strand) -> Vec<Slot> {
+        let Some(queue) = self.queues.get_mut(strand) else { return Vec::new() };
+        let hold = |slot: &mut Slot| {
+            let before = Slot { record: slot.record.clone(), origin: slot.origin };
+            self.loads.remove(slot);
+            slot.origin = Origin::Held { attempts: 0, is_in_line: true };
+            self.loads.add(slot);
+            before
+        };
+        queue.slots.iter_mut().take(queue.busy).map(hold).collect()
     }
 
     /// Removes and returns the slots that are `unwanted` and not being published.
     pub(super) fn take_where(&mut self, unwanted: impl Fn(&Slot) -> bool) -> Vec<Slot> {
         let mut taken = Vec::new();
         self.queues.retain(|_, queue| {
-            if queue.slots.iter().skip(queue.busy.into()).any(&unwanted) {
-                for slot in queue.slots.split_off(queue.busy.into()) {
+            if queue.slots.iter().skip(queue.busy).any(&unwanted) {
+                for slot in queue.slots.split_off(queue.busy) {
                     if unwanted(&slot) { taken.push(slot) } else { queue.slots.push_back(slot) }
                 }
             }

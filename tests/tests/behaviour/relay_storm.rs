@@ -45,6 +45,7 @@ async fn storm(fixture: &impl StoreFixture<Store: RelayStore>, seed: u64, longes
     let batch_size = [3, 20, 1000][random.usize(..3)];
     let start = async || {
         let relay = Relay::builder(&store, &broker).durability(DurabilityMode::Demo);
+        let relay = if seed % 4 < 2 { relay } else { relay.packed("red").packed("green") };
         Running::relay(
             relay.batch_size(batch_size).backoff(QUICK).max_attempts(2).retention(Duration::ZERO),
         )

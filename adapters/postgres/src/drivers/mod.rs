@@ -5,6 +5,7 @@
 
 #[cfg(feature = "diesel-async")]
 mod diesel_async;
+mod pipelined;
 #[cfg(feature = "sea-orm")]
 mod sea_orm;
 #[cfg(feature = "sqlx")]
@@ -14,6 +15,7 @@ mod tokio_postgres;
 use sendoff_consumer::projection::{Driver, Tx};
 use sendoff_outbox::{AnyConnection, Entry, Error};
 
+pub use self::pipelined::{Pipelined, PipelinedClient};
 #[cfg(feature = "sqlx")]
 pub use self::sqlx::Sqlx;
 pub use self::tokio_postgres::{PrepareCached, TokioPostgres};

@@ -43,11 +43,38 @@ transactions!(
     Tx<'_, TokioPostgres>,
 );
 
-async fn execute_unnamed(client: &Client, store: &Postgres, call: Call<'_>) -> Result<u64, Error> {
-    let params: Vec<_> =
-        call.arguments.iter().map(|argument| (argument as _, argument.kind.clone())).collect();
-    let changed = client.execute_typed(call.sql, &params).await;
-    changed.map_err(|error| from_tokio_postgres(&store.0.connections.schema, error))
+pub(super) fn binding(cache: Option<&StatementCache>) -> Binding {
+    if cache.is_some_and(|cache| cache.size() > 0) { Binding::Named } else { Binding::Unnamed }
+}
+
+/// Prepares the call if the connection's owner caches statements. The result sends it when first polled.
+pub(super) async fn execute(
+    client: &Client,
+    cache: Option<&StatementCache>,
+    call: Call<'_>,
+) -> Result<impl Future<Output = Result<u64, tokio_postgres::Error>>, tokio_postgres::Error> {
+    let types = Vec::from_iter(call.arguments.iter().map(|argument| argument.kind.clone()));
+    let statement = match cache.filter(|_| binding(cache) == Binding::Named) {
+        Some(cache) => Some(cache.prepare_typed(client, call.sql, &types).await?),
+        None => None,
+    };
+    Ok(async move {
+        if let Some(statement) = statement {
+            return client.execute_raw(&statement, &call.arguments).await;
+        }
+        let params = Vec::from_iter(call.arguments.iter().map(|it| it as _).zip(types));
+        client.execute_typed(call.sql, &params).await
+    })
+}
+
+async fn run(
+    client: &Client,
+    cache: Option<&StatementCache>,
+    store: &Postgres,
+    call: Call<'_>,
+) -> Result<u64, Error> {
+    let changed = async { execute(client, cache, call).await?.await };
+    changed.await.map_err(|error| from_tokio_postgres(&store.0.connections.schema, error))
 }
 
 macro_rules! executes_unnamed {
@@ -59,7 +86,7 @@ macro_rules! executes_unnamed {
 
             async fn execute_call(&mut self, store: &Postgres, call: Call<'_>) -> Result<u64, Error> {
                 let $tx = self;
-                execute_unnamed($client, store, call).await
+                run($client, None, store, call).await
             }
 
             fn any_connection(&mut self) -> Option<AnyConnection<'_>> {
@@ -77,19 +104,11 @@ executes_unnamed!(
 
 impl Execute for deadpool_postgres::Transaction<'_> {
     fn binding(&self) -> Binding {
-        if self.statement_cache.size() > 0 { Binding::Named } else { Binding::Unnamed }
+        binding(Some(&self.statement_cache))
     }
 
     async fn execute_call(&mut self, store: &Postgres, call: Call<'_>) -> Result<u64, Error> {
-        if self.binding() == Binding::Unnamed {
-            return execute_unnamed(self.client(), store, call).await;
-        }
-        let types: Vec<_> = call.arguments.iter().map(|argument| argument.kind.clone()).collect();
-        let write = async {
-            let statement = self.prepare_typed_cached(call.sql, &types).await?;
-            self.execute_raw(&statement, &call.arguments).await
-        };
-        write.await.map_err(|error| from_tokio_postgres(&store.0.connections.schema, error))
+        run(self.client(), Some(&self.statement_cache), store, call).await
     }
 
     fn any_connection(&mut self) -> Option<AnyConnection<'_>> {
@@ -151,7 +170,7 @@ impl PgDriver for TokioPostgres {
     }
 
     async fn ingest(store: &Postgres, tx: Tx<'_, Self>, entries: &[Entry]) -> Result<(), Error> {
-        execute_unnamed(&tx, store, store.0.statements.ingest(entries)?).await.map(drop)
+        run(&tx, None, store, store.0.statements.ingest(entries)?).await.map(drop)
     }
 }
 

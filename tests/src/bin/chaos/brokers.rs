@@ -43,7 +43,7 @@ impl BareBroker {
             Client::Nats(context) => {
                 let tap: PullConsumer = context.get_consumer_from_stream("tap", &self.name).await?;
                 let messages = tap.messages().await?.take(tap.cached_info().num_pending as usize);
-                messages.map(|it| Ok(serde_json::from_slice(&it?.payload)?)).try_collect().await
+                messages.map(|it| envelopes(&it?.payload)).try_concat().await
             }
         }
     }
@@ -96,17 +96,31 @@ async fn take(channel: &lapin::Channel, queue: &str) -> Result<Vec<Value>> {
         // A message that is on its way when the consumer is cancelled would be missed next time.
         while messages.len() < count as usize {
             let delivery = consumer.try_next().await?.context("the queue is gone")?;
-            messages.push(serde_json::from_slice(&delivery.data)?);
+            messages.push(envelopes(&delivery.data)?);
             if messages.len() == count as usize {
                 channel.basic_cancel(consumer.tag(), <_>::default()).await?;
                 ensure!(delivery.ack(<_>::default()).await?, "the channel has closed");
                 while let Some(late) = consumer.try_next().await? {
-                    messages.push(serde_json::from_slice(&late.data)?);
+                    messages.push(envelopes(&late.data)?);
                 }
             } else {
                 delivery.ack(<_>::default()).await?;
             }
         }
     }
-    Ok(messages)
+    Ok(messages.concat())
+}
+
+/// One envelope, or a pack of them, in which each follows its length.
+fn envelopes(mut body: &[u8]) -> Result<Vec<Value>> {
+    if body.starts_with(b"{") {
+        return Ok(vec![serde_json::from_slice(body)?]);
+    }
+    let mut envelopes = Vec::new();
+    while let Some((length, rest)) = body.split_first_chunk() {
+        let (envelope, rest) = rest.split_at(u32::from_be_bytes(*length) as usize);
+        envelopes.push(serde_json::from_slice(envelope)?);
+        body = rest;
+    }
+    Ok(envelopes)
 }

@@ -26,7 +26,7 @@ use crate::{
 #[derive(Parser)]
 #[command(name = "./dev chaos", about = "Checks the guarantees under random faults")]
 struct Args {
-    /// Decides the faults and the load [default: a new one]
+    /// Decides the faults, the load, and whether entries are packed [default: a new one]
     #[arg(long, default_value_t = fastrand::u64(..1_000_000), hide_default_value = true)]
     seed: u64,
     /// How long faults go on. The run then waits for everything to arrive

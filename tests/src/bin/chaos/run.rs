@@ -81,6 +81,7 @@ async fn prepare(args: &Args, cluster: Option<Server>) -> Result<Setup> {
         postgres_url: servers.postgres.clone(),
         broker_url: if broker == Broker::Nats { &servers.nats } else { &servers.rabbitmq }.clone(),
         redis_url: servers.redis.clone(),
+        is_packed: args.seed % 4 >= 2,
         lease: args.lease.map(Duration::from_secs),
         plant: args.plant,
     };

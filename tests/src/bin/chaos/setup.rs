@@ -41,6 +41,7 @@ pub(crate) struct Setup {
     pub(crate) postgres_url: String,
     pub(crate) broker_url: String,
     pub(crate) redis_url: String,
+    pub(crate) is_packed: bool,
     pub(crate) lease: Option<Duration>,
     pub(crate) plant: Option<Plant>,
 }

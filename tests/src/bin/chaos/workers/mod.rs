@@ -124,6 +124,7 @@ impl Worker {
 
     async fn relay(&self, broker: &(impl Publisher + Clone)) -> Result<Relay> {
         let relay = Relay::builder(&self.store, broker).retention(RETENTION);
+        let relay = if self.setup.is_packed { relay.packed(TOPIC) } else { relay };
         Ok(relay.lease(self.setup.pace()).build().await?)
     }
 }

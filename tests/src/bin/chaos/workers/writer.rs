@@ -13,7 +13,7 @@ use super::{
     projections::INLINE,
 };
 
-const CONNECTIONS: u64 = 4;
+const CONNECTIONS: u64 = 3;
 const KEYS: u8 = 40;
 
 impl Worker {
@@ -36,7 +36,7 @@ impl Worker {
                 transaction(&mut client, outbox, &mut random).await.map(|()| client)
             };
             connection = timeout(Duration::from_secs(5), write).await.ok().and_then(Result::ok);
-            let pause = if connection.is_some() { random.u64(..120) } else { 300 };
+            let pause = if connection.is_some() { random.u64(..400) } else { 300 };
             sleep(Duration::from_millis(pause)).await;
         }
     }
@@ -52,7 +52,8 @@ impl Worker {
 async fn transaction(client: &mut Client, outbox: &Outbox, random: &mut Rng) -> Result<()> {
     let (mut tx, key) = (client.transaction().await?, format!("k{}", random.u8(..KEYS)));
     let mut entries = Vec::new();
-    for _ in 0..random.u8(1..4) {
+    let most = if random.u8(..50) == 0 { 80 } else { 4 };
+    for _ in 0..random.u8(1..most) {
         entries.push(record(&tx, &key, random).await?);
     }
     outbox.emit_entries(&mut tx, &entries).await?;

@@ -1,0 +1,132 @@
+//! sendoff beside its peers.
+
+use std::{convert::Infallible, time::Instant};
+
+use anyhow::{Result, ensure};
+use futures_util::{StreamExt, TryStreamExt};
+use sendoff::{Consumer, Message, redis::RedisClaimer};
+use serde::Deserialize;
+
+use super::{ROUNDS, medians};
+use crate::{
+    amqp::{Amqp, GROUP},
+    contest::{
+        Arena, Who,
+        contender::{BACKLOG, TRICKLE},
+    },
+    database,
+    workload::{Arrivals, Order, rate},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Task {
+    Write,
+    Drain,
+    /// The bytes of WAL for each entry that is written and drained.
+    Wal,
+    Publish,
+    EndToEnd,
+    Latency {
+        is_remote: bool,
+        percentile: usize,
+    },
+}
+
+/// Our figure, and that of the fastest of the others.
+pub(super) async fn run(task: Task, ours: Who, others: &[Who]) -> Result<[f64; 2]> {
+    let all = [&[ours], others].concat();
+    let rounds = ROUNDS.get().copied().unwrap_or(if task == Task::Wal { 1 } else { 3 });
+    let figures = medians(rounds, all.len(), async |side| once(task, all[side]).await).await?;
+    Ok([figures[0], figures[1..].iter().copied().fold(0.0, f64::max)])
+}
+
+async fn once(task: Task, who: Who) -> Result<f64> {
+    let arena = Arena::new(who).await?;
+    if let Task::Latency { is_remote, percentile } = task {
+        return latency(&arena, is_remote, percentile).await;
+    }
+    let wal = async || {
+        let position = "SELECT (pg_current_wal_insert_lsn() - '0/0')::float8";
+        anyhow::Ok(arena.client.query_one(position, &[]).await?.get::<_, f64>(0))
+    };
+    let wal_before = wal().await?;
+    let written = arena.start("write").await?.figures().await?[0];
+    match task {
+        Task::Write => return Ok(written),
+        Task::Wal => {
+            arena.start("drain").await?.figures().await?;
+            return Ok((wal().await? - wal_before) / BACKLOG as f64);
+        }
+        _ => database::settle(&arena.client).await?,
+    }
+    if task == Task::Drain {
+        return Ok(arena.start("drain").await?.figures().await?[0]);
+    }
+    let amqp = Amqp::reset().await?;
+    if task == Task::Publish {
+        let rate = arena.start("publish").await?.figures().await?[0];
+        return amqp.consume(BACKLOG).await.map(|_| rate);
+    }
+
+    let redis = redis::Client::open(std::env::var("REDIS_URL")?)?;
+    redis::cmd("FLUSHALL").exec(&mut redis.get_connection()?)?;
+    let (relay, began) = (arena.start("publish").await?, Instant::now());
+    match who {
+        Who::Sendoff(_) => our_consumer(&amqp).await?,
+        _ => plain_consumer(&amqp, &redis).await?,
+    }
+    let rate = rate(BACKLOG, began);
+    relay.figures().await.map(|_| rate)
+}
+
+async fn our_consumer(amqp: &Amqp) -> Result<()> {
+    let arrivals = Arrivals::expect(BACKLOG);
+    let seen = arrivals.clone();
+    let handler = move |msg: Message<Order>| {
+        seen.note([msg.entry.payload()]);
+        async { Ok::<_, Infallible>(()) }
+    };
+    let consumer = Consumer::builder(GROUP, &amqp.broker, RedisClaimer::from_env().await?);
+    consumer.on(handler).build().await?.run_until(arrivals.complete()).await?;
+    arrivals.check()
+}
+
+/// Claims and commits each message by itself, with as many at once as its prefetch allows.
+async fn plain_consumer(amqp: &Amqp, redis: &redis::Client) -> Result<()> {
+    #[derive(Deserialize)]
+    struct Envelope {
+        id: String,
+        #[expect(dead_code, reason = "a handler's event is decoded")]
+        payload: Order,
+    }
+
+    let redis = redis.get_multiplexed_async_connection().await?;
+    let handle = |delivery: lapin::message::Delivery| {
+        let mut redis = redis.clone();
+        tokio::spawn(async move {
+            let Envelope { id, .. } = serde_json::from_slice(&delivery.data)?;
+            let mut claim = redis::cmd("SET");
+            claim.arg(&id).arg(&["claimed", "NX", "EX", "30"]);
+            ensure!(claim.query_async::<bool>(&mut redis).await?, "a duplicate");
+            redis::cmd("SET").arg(&id).arg(&["done", "EX", "86400"]).exec_async(&mut redis).await?;
+            Ok(delivery.ack(Default::default()).await.map(drop)?)
+        })
+    };
+    let deliveries = amqp.deliveries().await?.take(BACKLOG).map_err(anyhow::Error::from);
+    deliveries.try_for_each_concurrent(None, async |it| handle(it).await?).await
+}
+
+/// In microseconds, from the return of each commit.
+async fn latency(arena: &Arena, is_remote: bool, percentile: usize) -> Result<f64> {
+    let times = if is_remote {
+        let listener = arena.start("listen").await?;
+        [arena.spawn("speak").await?.figures().await?, listener.figures().await?].concat()
+    } else {
+        arena.start("trickle").await?.figures().await?
+    };
+    let (committed, arrived) = times.split_at(TRICKLE);
+    let delays = arrived.iter().zip(committed).map(|(arrived, committed)| arrived - committed);
+    let mut delays = Vec::from_iter(delays.skip(TRICKLE / 5));
+    delays.sort_by(f64::total_cmp);
+    Ok(delays[delays.len() * percentile / 100])
+}
