@@ -107,16 +107,15 @@ impl Follower {
     where
         W: Future<Output = Result<(), Error>>,
     {
-        let Shared { journal, settings, leases, owner, .. } = &*self.0;
+        let Shared { journal, settings, leases, .. } = &*self.0;
         let mut released = journal.wakeups().releases();
         let mut failures = 0;
         while !stop.is_cancelled() {
-            let acquire = journal.acquire(&settings.name, owner, settings.lease_ttl);
-            let Some(acquired) = stop.run_until_cancelled(acquire).await else { break };
+            let Some(acquired) = self.acquire(stop).await else { break };
             let result = match leases.observe(acquired) {
-                Ok(Some(lease)) => {
+                Ok(Some((lease, leadership))) => {
                     let began = tokio::time::Instant::now();
-                    let result = self.lead(lease, &mut work).await;
+                    let result = self.lead(lease, leadership, &mut work).await;
                     if began.elapsed() > settings.lease_ttl {
                         failures = 0;
                     }
@@ -139,12 +138,26 @@ impl Follower {
         }
     }
 
-    async fn lead<W>(&self, lease: Lease, work: impl FnOnce(Tenure) -> W) -> Result<(), Error>
+    /// In a task of its own, so that a lease which is granted after a stop or a drop is given up again.
+    async fn acquire(&self, stop: &CancellationToken) -> Option<Result<Option<(Lease, Leadership)>, Error>> {
+        let follower = self.0.clone();
+        let mut call = tokio::spawn(async move {
+            let Shared { journal, settings, owner, .. } = &*follower;
+            let lease = journal.acquire(&settings.name, owner, settings.lease_ttl).await?;
+            Ok(lease.map(|lease| (lease.clone(), Leadership::begin(&follower, &lease))))
+        });
+        let joined = match stop.run_until_cancelled(&mut call).await {
+            Some(joined) => joined,
+            None => tokio::time::timeout(RELEASE_DEADLINE, call).await.ok()?,
+        };
+        Some(joined.unwrap_or_else(|panic| Err(Error::backend("taking the lease", panic))))
+    }
+
+    async fn lead<W>(&self, lease: Lease, mut leadership: Leadership, work: impl FnOnce(Tenure) -> W) -> Result<(), Error>
     where
         W: Future<Output = Result<(), Error>>,
     {
         tracing::info!(follower = lease.follower, position = lease.position, "took the lease");
-        let mut leadership = Leadership::begin(&self.0, &lease);
         let (sender, batches) = mpsc::channel(1);
         // A task of its own, so that decoding rows runs beside the work.
         let reader = reader::start(reader::read_on(self.0.clone(), lease.position, sender));

@@ -114,7 +114,10 @@ async fn fifty_starts_and_stops_leave_no_task_connection_or_lease() {
             Running::consumer(Consumer::builder("b", &nats, claims.clone()).on(handler())).await,
             Running::consumer(Consumer::builder("c", &store, claims).on(handler())).await,
         ];
-        until("all three lead", async || leases().await == 3).await;
+        // The others end while they are still taking their leases.
+        if round % 4 < 2 {
+            until("all three lead", async || leases().await == 3).await;
+        }
         if round % 2 == 0 {
             let consumers = futures_util::future::join_all(consumers.map(Running::stop));
             tokio::join!(relay.stop(), coordinator.stop(), consumers);
