@@ -117,7 +117,8 @@ impl Nats {
         subscription: &Subscription,
         wanted: Vec<String>,
     ) -> Result<(), Error> {
-        let mut stream = self.main_stream(&durable.stream).await?;
+        let mut info = self.main_stream(&durable.stream).await?;
+        let mut stream = info["config"].take();
         let taken: Vec<String> =
             serde_json::from_value(stream["subjects"].take()).unwrap_or_default();
         let mut existing = self.consumer(durable).await?;
@@ -128,7 +129,12 @@ impl Nats {
             description.len() <= DESCRIPTION_BYTES,
             "the group has too many topics for NATS; use a wildcard, or several groups",
         )?;
-        let policy = if subscription.start == Some(Start::Beginning) { "all" } else { "new" };
+        // Not the policy `new`: after a restart, the server applies that again to a consumer that has
+        // never delivered, which skips all that was waiting for it.
+        let first = match subscription.start {
+            Some(Start::Beginning) => 1,
+            _ => info["state"]["last_seq"].as_u64().unwrap_or(0) + 1,
+        };
         let has_filter_lists =
             self.server_is(|client| client.is_server_compatible(2, 10, 0)).await?;
         let settings = |subjects: &[String]| {
@@ -139,7 +145,7 @@ impl Nats {
                 _ => ("", None),
             };
             json!({
-                "description": description, "deliver_policy": policy,
+                "description": description, "deliver_policy": "by_start_sequence", "opt_start_seq": first,
                 "filter_subject": one, "filter_subjects": several,
             })
         };
@@ -169,10 +175,10 @@ impl Nats {
         }
         let info = self.0.link.request(format!("STREAM.INFO.{name}"), None).await?;
         let missing = || Error::Config(format!("NATS has no stream `{name}`; create it first"));
-        Ok(info.ok_or_else(missing)?["config"].take())
+        info.ok_or_else(missing)
     }
 
-    /// Creates a stream unless it exists, and returns its settings.
+    /// Creates a stream unless it exists, and returns its settings and its state.
     pub(crate) async fn stream(&self, name: &str, mut config: Value) -> Result<Value, Error> {
         let link = &self.0.link;
         let mut info = link.request(format!("STREAM.INFO.{name}"), None).await?;
@@ -183,7 +189,7 @@ impl Nats {
                 ("new".into(), self.replicas().await?.into());
             info = link.request(format!("STREAM.CREATE.{name}"), Some(&config)).await?;
         }
-        Ok(info.ok_or_else(|| link.unreachable("it did not create a stream"))?["config"].take())
+        info.ok_or_else(|| link.unreachable("it did not create a stream"))
     }
 
     pub(crate) async fn consumer(
@@ -211,7 +217,8 @@ impl Nats {
         let mut has_changed = false;
         for (name, value) in settings.as_object().into_iter().flatten() {
             let is_same = config[name] == *value || config[name].is_null() && value == "";
-            if !is_same && (name != "deliver_policy" || existing.is_none()) {
+            let is_start = ["deliver_policy", "opt_start_seq"].contains(&name.as_str());
+            if !is_same && (!is_start || existing.is_none()) {
                 (config[name], has_changed) = (value.clone(), true);
             }
         }

@@ -139,7 +139,10 @@ impl Follower {
     }
 
     /// In a task of its own, so that a lease which is granted after a stop or a drop is given up again.
-    async fn acquire(&self, stop: &CancellationToken) -> Option<Result<Option<(Lease, Leadership)>, Error>> {
+    async fn acquire(
+        &self,
+        stop: &CancellationToken,
+    ) -> Option<Result<Option<(Lease, Leadership)>, Error>> {
         let follower = self.0.clone();
         let mut call = tokio::spawn(async move {
             let Shared { journal, settings, owner, .. } = &*follower;
@@ -153,7 +156,12 @@ impl Follower {
         Some(joined.unwrap_or_else(|panic| Err(Error::backend("taking the lease", panic))))
     }
 
-    async fn lead<W>(&self, lease: Lease, mut leadership: Leadership, work: impl FnOnce(Tenure) -> W) -> Result<(), Error>
+    async fn lead<W>(
+        &self,
+        lease: Lease,
+        mut leadership: Leadership,
+        work: impl FnOnce(Tenure) -> W,
+    ) -> Result<(), Error>
     where
         W: Future<Output = Result<(), Error>>,
     {

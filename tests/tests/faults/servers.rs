@@ -237,3 +237,29 @@ async fn a_silent_listener_and_a_silent_nats_are_replaced() {
         async || world.column(listeners).await.iter().any(|it| !before.contains(it));
     until("it listens again", listens_again).await;
 }
+
+#[tokio::test]
+async fn a_crash_of_nats_takes_nothing_from_a_group_that_is_behind_or_has_never_run() {
+    let (_turn, world, written) = (servers_to_oneself().await, World::new().await, steps(10, 3));
+    let groups = ["ahead", "behind", "never"].map(|name| (name, Handled::default()));
+    let group = async |index: usize| {
+        world.group(Transport::Nats, groups[index].0).await.on(groups[index].1.handler())
+    };
+    let (ahead, behind) =
+        (Running::consumer(group(0).await).await, Running::consumer(group(1).await).await);
+    group(2).await.build().await.unwrap();
+    let relay = world.feed(Transport::Nats).await;
+    world.commit(&written[..10]).await;
+    groups[1].1.reach(10).await;
+    behind.stop().await;
+    world.commit(&written[10..]).await;
+    groups[0].1.reach(30).await;
+    drop((ahead.stop().await, relay.unwrap().stop().await));
+
+    crash("nats").await;
+    dev(&["start", "nats"]).await;
+    for index in [1, 2] {
+        let _consumer = Running::consumer(group(index).await).await;
+        groups[index].1.reach(30).await;
+    }
+}
