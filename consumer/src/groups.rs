@@ -12,6 +12,11 @@ pub trait GroupAdmin: Subscriber {
     /// Every group that has been set up, or only the one of this name.
     async fn groups(&self, only: Option<&str>) -> Result<Vec<GroupState>, Error>;
 
+    /// How many messages await the group beyond [`GroupState::queued`], in places that cost more to count.
+    async fn delayed(&self, _group: &str) -> Result<u64, Error> {
+        Ok(0)
+    }
+
     /// Sends the entries to this group alone, in order, and waits until the broker has them.
     async fn send_to(&self, group: &str, entries: &[Entry]) -> Result<(), Error>;
 

@@ -39,6 +39,11 @@ impl App {
                 ));
             }
         };
+        if let Some(name) =
+            ["cursor", "position", "state"].iter().find(|it| params.get(it).is_some())
+        {
+            return Err(Failure::invalid(format!("`{name}` does not choose dead entries")));
+        }
         let (holder, filter) = (params.without_blanks()?.holder()?, params.dead_filter()?);
         if filter == (DeadFilter { limit: filter.limit, ..DeadFilter::default() })
             && !params.flag("all")?

@@ -32,8 +32,9 @@ impl Token {
 
     pub(crate) fn is_in(&self, headers: &HeaderMap) -> bool {
         let values = |name| headers.get_all(name).into_iter().filter_map(|it| it.to_str().ok());
+        let bearers = values(header::AUTHORIZATION).filter_map(|it| it.split_once(' '));
         let bearers =
-            values(header::AUTHORIZATION).filter_map(|it| it.strip_prefix("Bearer ")).map(digest);
+            bearers.filter(|it| it.0.eq_ignore_ascii_case("bearer")).map(|it| digest(it.1));
         let cookies = values(header::COOKIE).flat_map(|it| it.split(';'));
         let cookies = cookies.filter_map(|it| it.trim().strip_prefix(COOKIE)).map(String::from);
         bearers.chain(cookies).any(|offered| self.is(&offered))

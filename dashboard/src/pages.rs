@@ -188,3 +188,8 @@ async fn command(
     app.command(&visit, name, &command, &params).await?;
     Ok(Redirect::to(&format!("{}/projections", visit.base)).into_response())
 }
+
+/// For a bulk action, so that it leaves what dies after its page was shown.
+fn now() -> sendoff_operations::Time {
+    sendoff_operations::Time(std::time::SystemTime::now())
+}

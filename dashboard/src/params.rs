@@ -1,6 +1,6 @@
 //! The fields of a query string and of a form, which pages and the API read alike.
 
-use std::{fmt::Display, str::FromStr};
+use std::{collections::HashMap, fmt::Display, str::FromStr};
 
 use axum::{
     body::to_bytes,
@@ -57,6 +57,15 @@ impl<S: Sync> FromRequest<S> for Params {
                 .chain(form_urlencoded::parse(&body))
                 .map(|(name, it)| (name.into_owned(), it.into_owned())),
         );
+        let mut values = HashMap::new();
+        for (name, value) in pairs.iter().filter(|(name, _)| name != "id") {
+            if values.insert(name, value).is_some_and(|earlier| earlier != value) {
+                return Err(Failure::invalid(format!("`{}` is given twice", printable(name))));
+            }
+        }
+        if pairs.iter().any(|(_, value)| value.contains('\0')) {
+            return Err(Failure::invalid("no field can hold a NUL"));
+        }
         match pairs.iter().find(|(name, _)| !KNOWN.contains(&name.as_str())) {
             Some((name, _)) => Err(Failure::invalid(format!(
                 "there is no field `{}`; send fields in the query string, or as a form",

@@ -33,6 +33,8 @@ pub struct Erased {
     pub anonymised: u64,
     /// How many dead letters on brokers.
     pub dead_letters: u64,
+    /// The same, by topic and group. Another service on the same broker may use the same keys.
+    pub dead_letters_of: BTreeMap<String, u64>,
     /// Where copies may remain.
     pub out_of_reach: Vec<String>,
 }
@@ -62,9 +64,12 @@ impl Operator {
         ensure(!value.is_empty(), "say whose data to erase")?;
         *field = Some(value.clone());
 
-        let mut total = Erased::default();
-        // First, so that a broker which is down stops it before anything has changed.
-        self.erase_dead_letters(&filter, run, &mut total).await?;
+        // In this order, a broker that is down or a right that is missing stops it before any change.
+        let (mut total, mut groups) = (Erased::default(), Vec::new());
+        for broker in &self.brokers {
+            let all = broker.groups(None).await?;
+            groups.extend(all.into_iter().map(|it| Place::Broker(broker.clone(), it)));
+        }
         let mut arguments =
             json!({ "filter": filter.checked()?, "by": by, "dry_run": run == Run::Dry });
         total.add(self.store.operate("erase_scheduled", arguments.clone()).await?);
@@ -74,38 +79,36 @@ impl Operator {
             let Some(next) = next else { break };
             arguments["cursor"] = next.into();
         }
+        self.erase_dead_letters(&groups, &filter, run, &mut total).await?;
         self.name_what_remains(&mut total).await?;
         Ok(total)
     }
 
     async fn erase_dead_letters(
         &self,
+        groups: &[Place],
         filter: &Filter,
         run: Run,
         total: &mut Erased,
     ) -> Result<(), Error> {
         let (wanted, mut acted_in, mut unreadable) = (DeadFilter::default(), 0, 0);
         let own = DeadFilter { entry: filter.clone(), ..DeadFilter::default() };
-        for broker in &self.brokers {
-            let mut groups = broker.groups(None).await?;
-            groups.retain(|group| group.dead > 0);
-            let places =
-                Vec::from_iter(groups.into_iter().map(|it| Place::Broker(broker.clone(), it)));
-            let decide = |seen: Seen<'_>| {
-                let subject = seen.entry.as_ref().map(|entry| entry.principal().subject_id());
-                match (subject, &filter.subject) {
-                    (None, _) => unreadable += 1,
-                    _ if !seen.fits(&own) => {}
-                    (Some(theirs), Some(subject)) if theirs != Some(subject) => acted_in += 1,
-                    _ => {
-                        total.dead_letters += 1;
-                        return if run == Run::Real { Decision::Discard } else { Decision::Keep };
-                    }
+        let decide = |seen: Seen<'_>| {
+            let subject = seen.entry.as_ref().map(|entry| entry.principal().subject_id());
+            match (subject, &filter.subject) {
+                (None, _) => unreadable += 1,
+                _ if !seen.fits(&own) => {}
+                (Some(theirs), Some(subject)) if theirs != Some(subject) => acted_in += 1,
+                _ => {
+                    total.dead_letters += 1;
+                    let place = format!("{} in the group {}", seen.dead.topic, seen.dead.holder);
+                    *total.dead_letters_of.entry(place).or_default() += 1;
+                    return if run == Run::Real { Decision::Discard } else { Decision::Keep };
                 }
-                Decision::Keep
-            };
-            self.sift(&places, &wanted, None, decide).await?;
-        }
+            }
+            Decision::Keep
+        };
+        self.sift(groups, &wanted, None, decide).await?;
         let kept = [
             (acted_in, "are someone else's, and name the subject as their actor"),
             (unreadable, "are in no format of sendoff's"),

@@ -71,6 +71,8 @@ impl Operator {
     /// Sends entries again, in the order of writing. Claims stop those that a group still remembers.
     pub async fn replay(&self, replay: &Replay, run: Run) -> Result<Vec<Replayed>, Error> {
         ensure(replay.from.max(replay.to) < Some(1 << 62), "no position is that high")?;
+        let is_forward = replay.from.zip(replay.to).is_none_or(|(from, to)| from <= to);
+        ensure(is_forward, "a replay's first position must not be after its last")?;
         let mut all = Vec::new();
         for receiver in self.receivers(replay.group.as_ref()).await? {
             all.push(self.replay_to(&receiver, replay, run).await?);

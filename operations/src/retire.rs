@@ -69,10 +69,11 @@ impl Operator {
             Place::Broker(broker, state) => (broker, state),
         };
         let what = stopped(format!("group {} on {}", state.name, broker.kind()), state.is_running)?;
+        let unfinished = state.queued.unwrap_or(0) + broker.delayed(&state.name).await?;
         if run == Run::Real {
             broker.remove_group(&state.name).await?;
         }
-        Ok(Removed { what, unfinished: state.queued.unwrap_or(0), dead: state.dead })
+        Ok(Removed { what, unfinished, dead: state.dead })
     }
 
     async fn forget(&self, follower: &Follower, run: Run) -> Result<Removed, Error> {

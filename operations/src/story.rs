@@ -170,13 +170,8 @@ impl Operator {
     pub async fn story(&self, id: &str) -> Result<Story, Error> {
         let stored = self.store.operate::<Option<Story>>("story", json!({ "id": id }));
         let (story, (groups, outages)) = tokio::join!(stored, self.broker_groups());
-        let mut story = story?.ok_or_else(|| {
-            Error::NotFound(format!(
-                "no entry has the id `{}`: it was never committed, or has been pruned or erased",
-                printable(id)
-            ))
-        })?;
-        story.not_searched.extend(outages.into_iter().map(|outage| outage.check.to_owned()));
+        let (story, mut dead_letters) = (story?, Vec::new());
+        let mut not_searched = Vec::from_iter(outages.into_iter().map(|it| it.check.to_owned()));
 
         let filter = &DeadFilter { ids: vec![id.to_owned()], ..DeadFilter::default() };
         let groups = groups.into_iter().filter(|group| group.dead > 0);
@@ -188,9 +183,18 @@ impl Operator {
             (holder, found, is_whole.unwrap_or(false))
         });
         for (holder, found, is_whole) in join_all(searches).await {
-            story.not_searched.extend((!is_whole && found.is_empty()).then(|| holder.to_string()));
-            story.dead_letters.extend(found);
+            not_searched.extend((!is_whole && found.is_empty()).then(|| holder.to_string()));
+            dead_letters.extend(found);
         }
-        Ok(story)
+        let id = printable(id);
+        match (story, dead_letters.first()) {
+            (Some(story), _) => Ok(Story { dead_letters, not_searched, ..story }),
+            (None, Some(Dead { holder, .. })) => Err(Error::NotFound(format!(
+                "the journal no longer has `{id}`, but it is a dead letter: see `sendoff dlq show {holder} {id}`"
+            ))),
+            (None, None) => Err(Error::NotFound(format!(
+                "no entry has the id `{id}`: it was never committed, or has been pruned or erased"
+            ))),
+        }
     }
 }

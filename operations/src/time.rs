@@ -44,6 +44,8 @@ impl FromStr for Time {
         let in_utc = || TimeZone::UTC.to_timestamp(text.parse::<DateTime>().ok()?).ok();
         let ago = || Timestamp::now().checked_sub(humantime::parse_duration(text).ok()?).ok();
         let time = text.parse().ok().or_else(in_utc).or_else(ago);
+        // PostgreSQL reads no year before the first in this form.
+        let time = time.filter(|time: &Timestamp| TimeZone::UTC.to_datetime(*time).year() > 0);
         time.and_then(|time: Timestamp| time.try_into().ok()).map(Self).ok_or_else(|| {
             let forms =
                 "an age such as 15m or 2d, a date such as 2027-01-02, or 2027-01-02T09:30:00Z";
@@ -74,7 +76,7 @@ mod tests {
             assert_eq!(text.parse::<Time>().unwrap().to_string(), "2027-01-02T00:00:00Z");
         }
         assert_eq!("2d 3h".parse::<Time>().unwrap().relative(), "2d 3h ago");
-        assert!("yesterday".parse::<Time>().is_err() && "99999y".parse::<Time>().is_err());
+        assert!("yesterday".parse::<Time>().is_err() && "2100y".parse::<Time>().is_err());
         assert_eq!([0.4, 60.0, 3725.0].map(span), ["0s", "1m", "1h 2m"]);
     }
 }

@@ -60,7 +60,12 @@ flaky!(impl Claimer for MemoryClaimer {
     fn set_note(key: &str, note: Option<&str>, keep: Option<Duration>) -> ();
     own {
         async fn claim(&self, ticket: &Ticket, lease: Duration, most: u32) -> Result<Claim, Error> {
-            let claim = self.1.call("claim", self.0.claim(ticket, lease, most)).await?;
+            let claim = async {
+                let claim = self.0.claim(ticket, lease, most).await?;
+                (claim == Claim::Acquired).then(|| self.1.ledger.count("lease", &ticket.key));
+                Ok(claim)
+            };
+            let claim = self.1.call("claim", claim).await?;
             if claim == Claim::Acquired {
                 self.1.ledger.claimed(&self.1.name, &ticket.key);
             }

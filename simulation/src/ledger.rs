@@ -37,6 +37,8 @@ struct State {
     /// With the number of first successes before it.
     handled: BTreeMap<String, usize>,
     remembered: BTreeSet<String>,
+    /// How often each thing has happened to a key.
+    counts: BTreeMap<(&'static str, String), u32>,
 }
 
 impl Ledger {
@@ -91,6 +93,10 @@ impl Ledger {
         self.state().published.insert(id.to_owned());
     }
 
+    pub(crate) fn count(&self, what: &'static str, key: &str) {
+        *self.state().counts.entry((what, key.to_owned())).or_default() += 1;
+    }
+
     pub(crate) fn claimed(&self, process: &str, key: &str) {
         self.state().claims.insert((process.to_owned(), key.to_owned()));
     }
@@ -123,6 +129,18 @@ impl Ledger {
     pub(crate) fn close(&self, letters: &[DeadLetter]) -> Result<Summary, String> {
         if let Some(key) = self.outstanding(letters) {
             self.require(|_| false, &key, "is lost");
+        }
+        for (letter, entry) in letters.iter().filter_map(|it| Some((it, it.entry().ok()?))) {
+            let key = key(&letter.group, &entry);
+            let is_due = |state: &mut State| {
+                let count = |what| state.counts.get(&(what, key.clone())).copied().unwrap_or(0);
+                match &*letter.reason {
+                    "crashed" => count("lease") > 5,
+                    "retry_exhausted" => count("call") >= 7,
+                    _ => entry.payload() != b"{}",
+                }
+            };
+            self.require(is_due, &key, "is a dead letter too soon");
         }
         let (state, dead) = (self.state(), keys_of(letters));
         let turn = |entry| {

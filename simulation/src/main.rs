@@ -6,7 +6,7 @@ mod fate;
 mod ledger;
 mod scenario;
 
-use std::{process::ExitCode, thread, time::Instant};
+use std::{cell::Cell, process::ExitCode, thread, time::Instant};
 
 use crate::ledger::Summary;
 
@@ -14,7 +14,17 @@ const SEEDS: u64 = 3000;
 /// One seed in this many runs twice, to show that it repeats exactly.
 const REPEATED: u64 = 20;
 
+thread_local! {
+    /// Also in a task, whose panic tokio would keep to itself.
+    static HAS_PANICKED: Cell<bool> = const { Cell::new(false) };
+}
+
 fn main() -> ExitCode {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        HAS_PANICKED.set(true);
+        report(panic);
+    }));
     let Ok(mut seeds) =
         std::env::args().skip(1).map(|it| it.parse()).collect::<Result<Vec<u64>, _>>()
     else {
@@ -53,7 +63,8 @@ fn main() -> ExitCode {
 
 fn check(seed: u64, is_traced: bool) -> Result<Summary, String> {
     let run = |is_traced| {
-        std::panic::catch_unwind(|| simulate(seed, is_traced)).unwrap_or(Err("a panic".into()))
+        let result = std::panic::catch_unwind(|| simulate(seed, is_traced));
+        result.ok().filter(|_| !HAS_PANICKED.take()).unwrap_or(Err("a panic".into()))
     };
     let summary = run(is_traced)?;
     if seed.is_multiple_of(REPEATED) && run(false)? != summary {

@@ -136,6 +136,7 @@ impl World {
 }
 
 async fn handle(group: &str, fate: Fate, entry: Entry) -> Result<(), BoxError> {
+    fate.ledger.count("call", &key(group, &entry));
     fate.hazard("handle").await?;
     if entry.payload() != b"{}" {
         Err("it is poison").permanent()?;

@@ -27,6 +27,7 @@ struct Controls {
     holds_answers: watch::Sender<bool>,
     is_refusing: AtomicBool,
     answers_left: AtomicUsize,
+    holds_at_last: AtomicBool,
     connections: AtomicUsize,
 }
 
@@ -85,6 +86,12 @@ impl Proxy {
         self.controls.holds_answers.send_replace(is_on);
     }
 
+    /// Begins to hold answers with the `nth` from now.
+    pub fn hold_answers_from(&self, nth: usize) {
+        self.controls.holds_at_last.store(true, Relaxed);
+        self.cut_at_answer(nth);
+    }
+
     /// How many connections are open.
     pub fn connections(&self) -> usize {
         self.controls.connections.load(Relaxed)
@@ -97,7 +104,12 @@ impl Controls {
         let _ = (client.set_nodelay(true), server.set_nodelay(true));
         let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
         let count_down = |left: usize| left.checked_sub(1);
-        let is_last = || self.answers_left.fetch_update(Relaxed, Relaxed, count_down) == Ok(1);
+        let is_last = || {
+            let is_last = self.answers_left.fetch_update(Relaxed, Relaxed, count_down) == Ok(1);
+            let holds = is_last && self.holds_at_last.load(Relaxed);
+            self.holds_answers.send_if_modified(|it| holds && !std::mem::replace(it, true));
+            is_last && !holds
+        };
         self.connections.fetch_add(1, Relaxed);
         tokio::select! {
             _ = pass(from_client, to_server, &self.holds_requests, || false) => {}
@@ -118,8 +130,9 @@ async fn pass(
     let (mut buffer, mut holds) = (vec![0; 64 << 10], holds.subscribe());
     loop {
         let length = from.read(&mut buffer).await?;
+        let ends = length == 0 || is_last();
         let _ = holds.wait_for(|holds| !holds).await;
-        if length == 0 || is_last() {
+        if ends {
             return Ok(());
         }
         to.write_all(&buffer[..length]).await?;

@@ -111,8 +111,10 @@ impl Connections {
             if !self.has_strict_defaults.load(Relaxed) {
                 return client.query_typed(&sql, params).await;
             }
-            let begin = format!("BEGIN; {OWN_SETTINGS}");
-            // All three leave in one write.
+            // All three leave in one write. If the last never arrives, the locks must not stay.
+            let begin = format!(
+                "BEGIN; {OWN_SETTINGS}; SET LOCAL idle_in_transaction_session_timeout = '5s'"
+            );
             let (begun, rows, committed) = join3(
                 client.batch_execute(&begin),
                 client.query_typed(&sql, params),

@@ -52,6 +52,12 @@ pub(crate) fn classify(schema: &Schema, server: Option<ServerError>, source: Box
         _ if is(SqlState::UNDEFINED_FUNCTION) || is(SqlState::UNDEFINED_TABLE) => {
             schema.needs_migration("missing or outdated")
         }
+        _ if is(SqlState::INSUFFICIENT_PRIVILEGE) => {
+            let remedy = "the manual's PostgreSQL page lists the grants that each role needs";
+            let message =
+                format!("PostgreSQL: {} (SQLSTATE {}); {remedy}", error.text(), error.code);
+            Error::Backend { message, source }
+        }
         _ => classify_any(server, source),
     }
 }

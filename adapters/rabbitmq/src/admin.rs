@@ -1,15 +1,20 @@
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use async_trait::async_trait;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use lapin::{options::QueueDeclareOptions, types::ShortString};
 use sendoff_consumer::{GroupAdmin, GroupState, internal::headers};
 use sendoff_outbox::{Entry, Error, PublishError, Publisher, internal::covers};
+use tokio::time::{Instant, sleep};
 
 use crate::{
     RabbitMq,
     directory::Feed,
     topology::{Exchange, GroupNames, short, text},
+    turn::POLLS,
     unsettled::WAITING_ROOMS,
 };
 
@@ -23,6 +28,15 @@ impl GroupAdmin for RabbitMq {
         let states = stream::iter(self.feeds(only).await?).map(|(name, it)| self.state(name, it));
         let states: Vec<_> = states.buffered(16).try_collect().await?;
         Ok(states.into_iter().flatten().collect())
+    }
+
+    async fn delayed(&self, group: &str) -> Result<u64, Error> {
+        let (names, mut count) = (GroupNames::new(&self.0.exchange, group)?, 0);
+        let rooms = WAITING_ROOMS.map(|millis| names.waiting_room(millis).name);
+        for queue in rooms.into_iter().chain([names.way_back]) {
+            count += self.depth(queue).await?.map_or(0, |(messages, _)| messages);
+        }
+        Ok(count)
     }
 
     async fn send_to(&self, group: &str, entries: &[Entry]) -> Result<(), Error> {
@@ -88,7 +102,7 @@ impl RabbitMq {
         feeds: BTreeSet<Feed>,
     ) -> Result<Option<GroupState>, Error> {
         let names = GroupNames::new(&self.0.exchange, &name)?;
-        let dead = self.depth(names.dead_letter_queue).await?;
+        let dead = self.count_dead(&names).await?;
         let mut queues = BTreeSet::from_iter(feeds.iter().map(|feed| feed.queue.clone()));
         match (queues.is_empty(), dead) {
             (true, None) => return Ok(None),
@@ -102,8 +116,23 @@ impl RabbitMq {
             is_running |= depth.is_some_and(|(_, consumers)| consumers > 0);
         }
         let topics = feeds.into_iter().map(|feed| feed.topic).collect();
-        let dead = dead.map_or(0, |(messages, _)| messages);
+        let dead = dead.unwrap_or(0);
         Ok(Some(GroupState { name, topics, queued, dead, is_running }))
+    }
+
+    /// Whoever reads dead letters hides them meanwhile, so this waits a moment for a reader to finish.
+    async fn count_dead(&self, names: &GroupNames) -> Result<Option<u64>, Error> {
+        let (began, mut most) = (Instant::now(), None);
+        for polls in 1.. {
+            let depth = self.depth(names.dead_letter_queue.clone()).await?.map(|it| it.0);
+            let readers = self.depth(names.turnstile.clone()).await?.map_or(0, |it| it.1);
+            most = most.max(depth);
+            if readers == 0 || began.elapsed() > Duration::from_secs(1) {
+                break;
+            }
+            sleep(POLLS.delay(polls)).await;
+        }
+        Ok(most)
     }
 
     /// A queue's ready messages and its consumers, if it exists.

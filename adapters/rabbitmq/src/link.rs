@@ -60,8 +60,12 @@ impl Link {
             #[cfg(not(feature = "tls"))]
             AMQPScheme::AMQPS => return Err(sendoff_outbox::internal::tls_is_off()),
         };
+        let address = |it: &AMQPUri| format!("{}:{}", it.authority.host, it.authority.port);
         Ok(Self {
-            server: format!("RabbitMQ at {}:{}", uri.authority.host, uri.authority.port),
+            server: format!(
+                "RabbitMQ at {}",
+                Vec::from_iter(uris.iter().map(address)).join(" or ")
+            ),
             uris,
             authorities,
             purpose,
@@ -132,7 +136,9 @@ impl Link {
             let uri = &self.uris[*tries % self.uris.len()];
             // Counted first, so that a node which uses up the deadline is not the first next time.
             *tries += 1;
-            match self.connect(uri).await {
+            // A silent node must leave time for the others.
+            let share = self.timeout / self.uris.len() as u32;
+            match within(share, &self.server, self.connect(uri)).await {
                 Err(Error::Unreachable { .. }) if *tries < last_try => {}
                 result => return result,
             }

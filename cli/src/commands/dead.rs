@@ -217,10 +217,14 @@ async fn decide(
     if !all && filter == (DeadFilter { limit: filter.limit, ..DeadFilter::default() }) {
         return Err("choose some, by id or with a filter, or pass --all".into());
     }
+    // Not those that die while a person thinks it over.
+    if filter.ids.is_empty() {
+        let now = operations::Time(std::time::SystemTime::now());
+        filter.entry.until = Some(filter.entry.until.map_or(now, |until| until.min(now)));
+    }
     let (operator, named, mut count) = (servers.operator().await?, filter.ids.len() as u64, 0);
     let action = async |run| {
         count = operator.decide(holder, &filter, verdict, run).await?;
-        // Not those that have died since a person agreed.
         filter.limit = Some(count);
         Ok(Decided { count })
     };

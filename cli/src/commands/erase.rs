@@ -47,6 +47,9 @@ pub(super) async fn run(Context { servers, terminal, .. }: &Context, args: Args)
             it.entries, it.dead_letters
         ));
         it.event_types.iter().for_each(|(name, count)| row!(text, format!("  {count}"), name));
+        for (place, count) in &it.dead_letters_of {
+            row!(text, format!("  {count}"), format!("dead letters of {place}"));
+        }
         if it.undelivered > 0 {
             text.line(format!(
                 "{} of them have not been delivered, and {} never be",

@@ -79,6 +79,7 @@ impl Follower {
             };
             let choice =
                 Vec::from_iter(choice.iter().map(|it| full_name(it.kind, &it.name))).join(", ");
+            let choice = if choice.is_empty() { "none" } else { &choice };
             return Err(format!("{problem} named `{name}`; there are: {choice}").into());
         };
         let action = async |run| operator.remove_follower(it.kind, &it.name, run).await;

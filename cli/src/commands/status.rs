@@ -3,7 +3,7 @@ use std::{
     time::Duration,
 };
 
-use sendoff::operations::{Counts, Follower, GroupView, Overview, span};
+use sendoff::operations::{Counts, Follower, GroupView, Kind, Overview, span};
 
 use crate::{
     Context, Outcome, Unwell,
@@ -77,6 +77,10 @@ fn describe(text: &mut Text, it: &Overview) {
     text.findings(&it.findings);
     if it.findings.is_empty() {
         text.line("nothing needs attention");
+    }
+    let has_relay = it.followers.iter().any(|it| it.kind == Kind::Relay);
+    if has_relay && it.groups.iter().all(|group| group.transport == "postgres") {
+        text.line("no group on a broker was checked; that needs AMQP_URL or NATS_URL");
     }
 }
 

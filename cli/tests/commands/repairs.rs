@@ -8,6 +8,7 @@ use sendoff_tests::{
     step, steps, until,
 };
 use serde_json::json;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::{
     harness::{Billing, Cli, answering, each, run},
@@ -215,4 +216,42 @@ async fn an_erasure_takes_dead_letters_too(transport: Transport) {
     billing.running.dead_letters(2).await;
     cli.expect("erase --subject ann --yes", 0, "erased 1 entries").await;
     assert_eq!(each(&cli.json("dlq list billing").await, "key"), ["bob"]);
+}
+
+#[tokio::test]
+async fn a_relay_that_began_later_lets_no_replay_send_what_was_kept_back() {
+    let world = World::new().await;
+    world.declare("group").await;
+    world.commit(&steps(3, 1)).await;
+    Running::relay(world.relay(&picky()).journal_only("step")).await.reach([0, 3, 0]).await;
+    world.relay(&picky()).name("second").start_at(sendoff::Start::Now).build().await.unwrap();
+    Cli(&world, Transport::RabbitMq).expect("replay --all --from 0 --yes", 0, "").await;
+    assert_eq!(world.depth("group").await, 0);
+}
+
+#[tokio::test]
+async fn a_discard_leaves_what_died_while_it_asked() {
+    let (world, broker) = (World::new().await, sendoff_tests::Recorder::default());
+    broker.answer(|_| Err(sendoff::adapter::PublishError::Invalid("no".into())));
+    world
+        .commit_entries(
+            &["older", "newer"].map(|id| Entry::raw("step", "{}").id(id).build().unwrap()),
+        )
+        .await;
+    let first = Running::relay(world.relay(&broker).max_attempts(1)).await;
+    first.reach([0, 0, 2]).await;
+    first.stop().await.retry("older").await.unwrap();
+
+    let mut discard = Cli(&world, Transport::Postgres).command("dead discard --all");
+    let piped = || std::process::Stdio::piped();
+    let mut discard = discard.stdin(piped()).stdout(piped()).stderr(piped()).spawn().unwrap();
+    discard.stderr.as_mut().unwrap().read_u8().await.unwrap();
+    let relay = Running::relay(world.relay(&broker).max_attempts(1)).await;
+    relay.reach([0, 0, 2]).await;
+    discard.stdin.take().unwrap().write_all(b"y\n").await.unwrap();
+    assert!(discard.wait_with_output().await.unwrap().status.success());
+    assert_eq!(
+        Vec::from_iter(relay.handle.dead(5).await.unwrap().into_iter().map(|it| it.id)),
+        ["older"]
+    );
 }

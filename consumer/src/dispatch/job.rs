@@ -22,18 +22,20 @@ pub(super) struct Job {
     is_redelivery: bool,
     decision: Option<Decision>,
     acker: Box<dyn Acker>,
+    /// For a part of a pack that comes again.
+    skip_if_noted: Option<String>,
 }
 
 impl Job {
     /// Gives `accept` the delivery's job, or one for each of its entries if it is a pack.
     pub(super) fn each_of(consumer: &Shared, delivery: Delivery, mut accept: impl FnMut(Self)) {
         let Delivery { content, attempts, is_redelivery, decision, acker } = delivery;
-        let mut job = |entry: Result<Entry, _>, acker| {
+        let mut job = |entry: Result<Entry, _>, acker, skip_if_noted| {
             let entry = entry.map(|entry| entry.on_attempt(attempts.saturating_add(1)));
-            accept(Self { entry, is_redelivery, decision, acker });
+            accept(Self { entry, is_redelivery, decision, acker, skip_if_noted });
         };
         let message = match content {
-            Content::Entry(entry) => return job(Ok(entry), acker),
+            Content::Entry(entry) => return job(Ok(entry), acker, None),
             Content::Raw(message) => message,
         };
         let undecodable = |error: EntryError| {
@@ -43,13 +45,17 @@ impl Job {
             verdict.observers = Some(consumer.base.observers.clone());
             Box::new(verdict)
         };
-        let decoded = consumer.decode(&message);
-        match decoded.as_ref().ok().filter(|entry| pack::is_pack(entry)).map(pack::open) {
-            None => job(decoded.map_err(undecodable), acker),
-            Some(Err(error)) => job(Err(undecodable(error)), acker),
-            Some(Ok(messages)) => Part::all(messages, acker)
-                .into_iter()
-                .for_each(|part| job(part.message.entry().map_err(undecodable), Box::new(part))),
+        match consumer.decode(&message) {
+            Ok(entry) if pack::is_pack(&entry) => match pack::open(&entry) {
+                Ok(messages) => {
+                    for part in Part::all(consumer, &entry, messages, acker) {
+                        let note = is_redelivery.then(|| part.note_key());
+                        job(part.message.entry().map_err(undecodable), Box::new(part), note);
+                    }
+                }
+                Err(error) => job(Err(undecodable(error)), acker, None),
+            },
+            decoded => job(decoded.map_err(undecodable), acker, None),
         }
     }
 
@@ -61,7 +67,15 @@ impl Job {
 
     /// Returns whether the broker was told anything.
     pub(super) async fn run(self, consumer: &Shared, places: &Arc<Places>) -> bool {
-        let Self { entry, is_redelivery, decision, acker } = self;
+        let Self { entry, is_redelivery, decision, acker, skip_if_noted } = self;
+        if let Some(key) = skip_if_noted {
+            let claimer = &consumer.base.claim.0.claimer;
+            match Box::pin(line::insist(consumer, places, || claimer.note(&key))).await {
+                Some(Some(_)) => return consumer.note_settled(acker.ack().await),
+                Some(None) => {}
+                None => return false,
+            }
+        }
         let holds_keys = consumer.subscription.order.is_some()
             && consumer.subscriber.key_order() == KeyOrder::OneReplica;
         let outcome = match entry {

@@ -125,7 +125,7 @@ impl Line<'_> {
 
     async fn read(&self) -> Option<Option<Note>> {
         let claimer = &self.consumer.base.claim.0.claimer;
-        let text = self.insist(|| claimer.note(&self.name)).await?;
+        let text = insist(self.consumer, self.places, || claimer.note(&self.name)).await?;
         Some(text.and_then(|text| serde_json::from_str(&text).ok()))
     }
 
@@ -133,21 +133,26 @@ impl Line<'_> {
         let claimer = &self.consumer.base.claim.0.claimer;
         let keep = note.as_ref().filter(|note| !note.blocks).map(|note| note.wait + KEPT);
         let text = note.and_then(|note| serde_json::to_string(&note).ok());
-        self.insist(|| claimer.set_note(&self.name, text.as_deref(), keep)).await
+        insist(self.consumer, self.places, || claimer.set_note(&self.name, text.as_deref(), keep))
+            .await
     }
+}
 
-    /// Calls the claimer until it answers or the flow ends.
-    async fn insist<T, F>(&self, call: impl Fn() -> F) -> Option<T>
-    where
-        F: Future<Output = Result<T, Error>>,
-    {
-        let failures = &self.consumer.base.claim.0.failures;
-        loop {
-            if let Ok(answer) = failures.observe(call().await) {
-                return Some(answer);
-            }
-            self.places.while_open(sleep(POLLS.delay(failures.failures()))).await?;
+/// Calls the claimer until it answers or the flow ends.
+pub(super) async fn insist<T, F>(
+    consumer: &Shared,
+    places: &Places,
+    call: impl Fn() -> F,
+) -> Option<T>
+where
+    F: Future<Output = Result<T, Error>>,
+{
+    let failures = &consumer.base.claim.0.failures;
+    loop {
+        if let Ok(answer) = failures.observe(call().await) {
+            return Some(answer);
         }
+        places.while_open(sleep(POLLS.delay(failures.failures()))).await?;
     }
 }
 

@@ -8,6 +8,7 @@ use bytes::{Buf, Bytes};
 use super::{JSON, RawMessage};
 use crate::{Entry, EntryError};
 
+const EVENT_TYPE: &str = "sendoff.pack";
 const MEDIA_TYPE: &str = "application/vnd.sendoff.pack.v1";
 /// The most entries in a pack.
 pub const MOST_ENTRIES: usize = 500;
@@ -23,7 +24,7 @@ pub fn close(entries: &[Entry]) -> Result<Entry, EntryError> {
         payload[start - 4..start].copy_from_slice(&length.to_be_bytes());
     }
     let topic = entries.first().map_or("", Entry::topic);
-    Entry::binary("sendoff.pack", MEDIA_TYPE, payload).topic(topic).build()
+    Entry::binary(EVENT_TYPE, MEDIA_TYPE, payload).topic(topic).build()
 }
 
 /// About what an entry adds to a pack, in bytes.
@@ -31,9 +32,9 @@ pub fn weight(entry: &Entry) -> usize {
     entry.size() + 256
 }
 
-/// Whether the entry is a pack.
+/// Whether the entry is a pack. A media type alone could be one that an upload has named.
 pub fn is_pack(entry: &Entry) -> bool {
-    entry.content_type() == Some(MEDIA_TYPE)
+    entry.content_type() == Some(MEDIA_TYPE) && entry.event_type() == EVENT_TYPE
 }
 
 /// A message for each entry of a pack, as if it had been sent alone.

@@ -81,6 +81,10 @@ impl Window {
                 parcels.extend(open.close());
             }
             open.add(&strand, entry);
+            // A probe is one entry.
+            if self.topics.is_closed(topic) {
+                continue;
+            }
             // A key has one message out at a time, so a hot one needs all the room that it can get.
             self.strands.start_more(&strand, |Slot { record, .. }| {
                 let fits = |it: &&Entry| it.topic() == topic && open.has_room(it, heaviest);

@@ -64,6 +64,10 @@ impl Topics {
         self.waiting.get(topic).is_some_and(|waiting| !matches!(waiting.gate, Gate::Open))
     }
 
+    pub(super) fn is_closed(&self, topic: &str) -> bool {
+        self.waiting.get(topic).is_some_and(|waiting| matches!(waiting.gate, Gate::Closed { .. }))
+    }
+
     pub(super) fn lane(&mut self, topic: &str) -> Option<&mut Lane> {
         self.waiting.get_mut(topic).map(|waiting| &mut waiting.lane)
     }

@@ -288,3 +288,23 @@ async fn delivery_never_updates_an_entry() {
     Running::relay(world.relay(&broker)).await.reach([0, 1, 0]).await;
     assert_eq!(world.value::<String>(version).await, before);
 }
+
+#[tokio::test]
+async fn a_client_that_freezes_in_its_cut_holds_no_lock() {
+    let (world, proxy) =
+        (World::new().await, sendoff_tests::Proxy::to(&sendoff_tests::servers().postgres).await);
+    let frozen = World::open_at(&proxy.url, &world.name).await;
+    world.commit(&[step("k", 0)]).await;
+    // The answer before the cut's own is to its look for scheduled entries.
+    proxy.hold_answers_from(2);
+    let others = async {
+        let has_cut = async || world.value::<i64>("SELECT last_position FROM head").await == 1;
+        sendoff_tests::until("the frozen client's cut has committed", has_cut).await;
+        world.commit(&[step("k", 1)]).await;
+        world.store.cut_all().await.unwrap()
+    };
+    tokio::select! {
+        _ = frozen.store.cut() => panic!("it got an answer"),
+        head = others => assert_eq!(head, 2),
+    }
+}

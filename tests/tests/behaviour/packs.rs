@@ -115,7 +115,9 @@ async fn a_pack_that_is_cut_short_is_a_dead_letter() {
     let (world, handled) = (World::new().await, Handled::default());
     let consumer = Running::consumer(world.consumer("group").await.on(handled.handler())).await;
     let whole = pack::close(&[Entry::builder(&step("k", 0)).build().unwrap()]).unwrap();
-    let short = Entry::binary(Step::TYPE, whole.content_type().unwrap(), &whole.payload()[..50]);
+    let short =
+        Entry::binary(whole.event_type(), whole.content_type().unwrap(), &whole.payload()[..50])
+            .topic(Step::TYPE);
     assert_eq!(
         world.broker().await.publish(&[short.build().unwrap(), whole]).await,
         [Ok(()), Ok(())]
@@ -123,4 +125,35 @@ async fn a_pack_that_is_cut_short_is_a_dead_letter() {
     handled.reach(1).await;
     let letter = consumer.dead_letters(1).await.remove(0);
     assert!(letter.reason == "undecodable" && letter.error.contains("cut short"), "{letter:?}");
+}
+
+#[tokio::test]
+async fn a_pack_that_comes_again_runs_none_of_its_dead_letters_again() {
+    for transport in [Transport::RabbitMq, Transport::Nats] {
+        let (world, calls) = (World::new().await, Handled::default());
+        let start = async |hangs: bool| {
+            let log = calls.clone();
+            let handler = move |msg: Message<Step>| {
+                log.note(msg.event.clone());
+                async move {
+                    if hangs && msg.event == step("k1", 0) {
+                        std::future::pending::<()>().await;
+                    }
+                    if msg.event == step("k0", 0) { Err("poison").permanent() } else { Ok(()) }
+                }
+            };
+            let group = world.group(transport, "group").await.ordered(OnDeadLetter::Continue);
+            Running::consumer(group.shutdown_timeout(Duration::from_millis(500)).on(handler)).await
+        };
+        let first = start(true).await;
+        world.commit(&steps(2, 2)).await;
+        let _relay = packing(&world, transport).await;
+        calls.reach(3).await;
+        first.stop().await;
+
+        let second = start(false).await;
+        calls.reach(4).await;
+        assert_eq!(second.stop().await.dead_letters(5).await.unwrap().len(), 1);
+        assert_eq!(calls.steps().iter().filter(|it| it.key == "k0").count(), 2);
+    }
 }

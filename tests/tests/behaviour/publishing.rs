@@ -69,7 +69,9 @@ async fn rabbitmq_is_found_through_any_of_its_urls() {
     let (world, down) = (World::new().await, Proxy::to(&servers().rabbitmq).await);
     let first = Proxy::to(&servers().rabbitmq).await;
     down.refuse();
-    let urls = format!("{},{}, {}", down.url, first.url, servers().rabbitmq);
+    let silent = Proxy::to(&servers().rabbitmq).await;
+    silent.stall(true);
+    let urls = format!("{},{},{}, {}", down.url, silent.url, first.url, servers().rabbitmq);
     let broker = RabbitMq::builder(&urls).exchange(&world.name).connect().await.unwrap();
     world.declare("group").await;
     assert_eq!(first.connections(), 1);

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
-use sendoff::Entry;
-use sendoff_tests::{Handled, Running, World, dev, steps, until};
+use sendoff::{BoxError, Entry, Message, SettlementResult};
+use sendoff_tests::{Handled, Running, Step, Transport, World, dev, steps, until};
 
 use crate::servers_to_oneself;
 
@@ -63,4 +63,31 @@ async fn a_memory_alarm_stops_neither_writers_nor_consumers_nor_shutdown() {
     dev(&["rabbitmqctl", "set_vm_memory_high_watermark", "0.4"]).await;
     relay.reach([0, 20, 0]).await;
     handled.reach(20).await;
+}
+
+#[tokio::test]
+async fn a_handler_that_outlasts_the_brokers_ack_timeout_is_dead_lettered_in_the_end() {
+    let (_turn, world) = (servers_to_oneself().await, World::new().await);
+    let set_timeout = async |millis: u32, tick: u32| {
+        let set = format!(
+            "application:set_env(rabbit, consumer_timeout, {millis}), \
+             application:set_env(rabbit, channel_tick_interval, {tick})."
+        );
+        dev(&["rabbitmqctl", "eval", &set]).await;
+    };
+    set_timeout(500, 200).await;
+    let (results, seen) = std::sync::mpsc::channel();
+    let hang = |_: Message<Step>| std::future::pending::<Result<(), BoxError>>();
+    let group = world.consumer("group").await.retries(1).handler_timeout(Duration::from_secs(2));
+    let group = group.on_settled(move |it| results.send(it.result).unwrap());
+    let (consumer, _relay) =
+        (Running::consumer(group.on(hang)).await, world.feed(Transport::RabbitMq).await);
+    world.commit(&steps(1, 1)).await;
+    until("it is dead", async || world.depth("group.dlq").await > 0).await;
+    set_timeout(1_800_000, 60_000).await;
+    assert_eq!(consumer.dead_letters(1).await[0].attempts, 2);
+    assert!(
+        seen.try_iter().any(|it| it == SettlementResult::NackFailed),
+        "the broker took nothing back"
+    );
 }

@@ -3,6 +3,7 @@ use std::{cell::RefCell, collections::HashMap, time::Duration};
 use sendoff::{
     Condition, Consumer, ConsumerHandle, Relay, RelayHandle,
     adapter::{Journal, ReadLimit},
+    operations::{Operator, Replay, Run},
     postgres::Postgres,
     rabbitmq::RabbitMq,
     redis::RedisClaimer,
@@ -262,4 +263,21 @@ async fn a_crash_of_nats_takes_nothing_from_a_group_that_is_behind_or_has_never_
         let _consumer = Running::consumer(group(index).await).await;
         groups[index].1.reach(30).await;
     }
+}
+
+#[tokio::test]
+async fn what_a_broker_has_lost_is_sent_again_from_the_journal() {
+    let (_turn, world, written) = (servers_to_oneself().await, World::new().await, steps(5, 4));
+    let handled = Handled::default();
+    let group = async || world.group(Transport::Nats, "group").await.on(handled.handler());
+    group().await.build().await.unwrap();
+    world.commit(&written).await;
+    world.feed(Transport::Nats).await.unwrap().reach([0, 20, 0]).await;
+
+    dev(&["wipe", "nats"]).await;
+    let _consumer = Running::consumer(group().await).await;
+    let operator = Operator::new(&world.store).broker(&world.nats().await);
+    operator.replay(&Replay::to_all(), Run::Real).await.unwrap();
+    handled.reach(20).await;
+    assert_all_arrived_in_key_order(&written, &handled.steps());
 }

@@ -76,7 +76,10 @@ BEGIN
     END LOOP;
     -- An epoch lost in a crash would be given out twice.
     PERFORM set_config('synchronous_commit', 'on', true);
-    UPDATE @schema@.followers SET epoch = epoch + 1, owner = _owner, server_start = pg_postmaster_start_time()
+    -- So would one lost in a failover, if it were only counted.
+    UPDATE @schema@.followers
+    SET epoch = greatest(epoch + 1, (extract(epoch FROM clock_timestamp()) * 1000000)::bigint),
+        owner = _owner, server_start = pg_postmaster_start_time()
     WHERE name = _follower RETURNING epoch INTO new_epoch;
     PERFORM @schema@.advance(_follower, new_epoch, ttl, NULL,
                              CASE WHEN standing.kind <> 'projection' THEN standing.position END);

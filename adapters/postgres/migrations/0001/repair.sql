@@ -24,9 +24,10 @@ BEGIN
     INTO chosen
     FROM @schema@.entries e, LATERAL (SELECT @schema@.position_of(e.seq) AS position OFFSET 0) p
     WHERE e.seq = ANY (step.seqs) AND p.position BETWEEN low AND high AND @schema@.takes(_topics, _pattern, e.topic)
-      AND EXISTS (SELECT FROM @schema@.relays r, @schema@.state_of(r, p.position, e.topic) s
-                  WHERE coalesce(r.name = _follower, r.topics IS NULL AND NOT e.ingested)
-                    AND s.outcome IN ('confirmed', 'skipped', 'dropped') OFFSET 0);
+      -- A relay that began later says nothing about an entry that another one has kept back.
+      AND (SELECT bool_or(s.outcome IN ('confirmed', 'dropped')) OR bool_and(s.outcome IS NOT DISTINCT FROM 'skipped')
+           FROM @schema@.relays r, @schema@.state_of(r, p.position, e.topic) s
+           WHERE coalesce(r.name = _follower, r.topics IS NULL AND NOT e.ingested));
     IF args -> 'hold' = 'true' THEN
         PERFORM @schema@.hold(_follower, chosen.holds);
     END IF;

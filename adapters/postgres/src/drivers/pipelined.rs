@@ -14,7 +14,8 @@ use crate::{Postgres, errors::from_tokio_postgres};
 const MOST_BYTES: usize = 1 << 20;
 
 /// A tokio-postgres transaction in which `emit` makes no round trip: the entries are sent with the
-/// `COMMIT`, and an error in writing them, such as a duplicate id, is the commit's.
+/// `COMMIT`, and an error in writing them, such as a duplicate id, is the commit's. They come after
+/// any that the transaction's own SQL emits.
 ///
 /// It lends the driver's transaction only by `&`, so it has no savepoints, which could not take an
 /// entry back. Dropping it rolls it back.

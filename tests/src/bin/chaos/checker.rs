@@ -20,6 +20,10 @@ pub(crate) struct History {
     pub(crate) seen: HashMap<String, Vec<String>>,
     /// For each sink, the ids that it has given up on and keeps.
     pub(crate) kept: HashMap<String, HashSet<String>>,
+    /// Scheduled entries that had an effect before their time.
+    pub(crate) early: Vec<String>,
+    /// What the run gave up waiting for.
+    pub(crate) stalls: Vec<&'static str>,
 }
 
 struct Sink {
@@ -66,6 +70,7 @@ pub(crate) struct Verdict {
     phantom: usize,
     out_of_order: usize,
     repeated_effects: usize,
+    stalls: usize,
     pub(crate) panics: usize,
     pub(crate) faults: usize,
 }
@@ -79,6 +84,8 @@ impl History {
             let again = self.seen(&format!("{} again", sink.name));
             verdict.repeated_effects += self.report(sink.name, "ran for a duplicate", again);
         }
+        verdict.out_of_order += self.report("a group", "before its time", &self.early);
+        verdict.stalls = self.stalls.iter().inspect(|stall| println!("stalled: {stall}")).count();
         // Both follow the journal, so they must agree on the order of different keys too.
         let pairs = self.seen("ledger").iter().zip(self.seen("rebuilt"));
         let apart = pairs.filter(|(a, b)| a != b).map(|(id, _)| id).take(1);
@@ -142,18 +149,26 @@ impl Verdict {
     /// A run in which nothing committed shows nothing.
     pub(crate) fn has_held(&self) -> bool {
         let breaches = self.lost + self.phantom + self.out_of_order + self.repeated_effects;
-        self.committed > 0 && breaches + self.panics == 0
+        self.committed > 0 && breaches + self.stalls + self.panics == 0
     }
 }
 
 impl fmt::Display for Verdict {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { committed, lost, phantom, out_of_order, repeated_effects, panics, faults } =
-            self;
+        let Self {
+            committed,
+            lost,
+            phantom,
+            out_of_order,
+            repeated_effects,
+            stalls,
+            panics,
+            faults,
+        } = self;
         write!(
             f,
             "committed={committed} lost={lost} phantom={phantom} out_of_order={out_of_order} \
-             repeated_effects={repeated_effects} panics={panics} faults={faults}"
+             repeated_effects={repeated_effects} stalls={stalls} panics={panics} faults={faults}"
         )
     }
 }
@@ -170,7 +185,14 @@ mod tests {
             (name.to_owned(), Vec::from_iter(ids.iter().map(|id| id.to_string())))
         });
         let written = [fact(1), fact(2)].into();
-        let it = History { written, seen: seen.into(), kept: HashMap::new() }.check();
+        let it = History {
+            written,
+            seen: seen.into(),
+            kept: HashMap::new(),
+            early: vec![],
+            stalls: vec![],
+        }
+        .check();
         [it.lost, it.phantom, it.out_of_order, it.repeated_effects]
     }
 

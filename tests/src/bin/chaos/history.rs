@@ -5,7 +5,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 use tokio_postgres::Client;
@@ -19,7 +19,7 @@ use crate::{
 pub(crate) const EFFECT_COLUMNS: &str = "id text NOT NULL, turn bigint DEFAULT nextval('turns'), \
                                          at timestamptz DEFAULT clock_timestamp()";
 const BROKER_GROUPS: [&str; 3] = ["ordered", "inbox", "redis"];
-const MOST_DUPLICATES: usize = 3000;
+const MOST_DUPLICATES: usize = 1500;
 
 pub(crate) async fn create_tables(client: &Client, schema: &str) -> Result<()> {
     let tables = format!(
@@ -48,8 +48,8 @@ async fn outstanding(client: &Client, from: SystemTime, to: SystemTime) -> Resul
     Ok(client.query_one(&count, &[&from, &to]).await?.get(0))
 }
 
-/// Waits until `left` is zero, or has not fallen for longer than any recovery takes.
-async fn wait_out(setup: &Setup, mut left: impl AsyncFnMut() -> Result<i64>) {
+/// Waits until `left` is zero. Returns false if it has not fallen for longer than any recovery takes.
+async fn wait_out(setup: &Setup, mut left: impl AsyncFnMut() -> Result<i64>) -> bool {
     let (mut least, mut fell_at) = (i64::MAX, Instant::now());
     while least > 0 && fell_at.elapsed() < setup.pace() * 15 {
         let began = Instant::now();
@@ -62,10 +62,11 @@ async fn wait_out(setup: &Setup, mut left: impl AsyncFnMut() -> Result<i64>) {
             sleep(Duration::from_millis(100).max(began.elapsed() * 3)).await;
         }
     }
+    least <= 0
 }
 
 /// Waits until writers have committed again, and all since `from` has had every effect.
-pub(crate) async fn catch_up(setup: &Setup, from: SystemTime) {
+pub(crate) async fn catch_up(setup: &Setup, from: SystemTime) -> Result<()> {
     let (now, mut to) = (SystemTime::now(), None);
     let left = async || {
         let client = setup.client().await?;
@@ -74,16 +75,24 @@ pub(crate) async fn catch_up(setup: &Setup, from: SystemTime) {
         let Some(to) = to else { return Ok(i64::MAX) };
         outstanding(&client, from, to).await
     };
-    wait_out(setup, left).await;
+    ensure!(wait_out(setup, left).await, "it never caught up; see the logs in {:?}", setup.folder);
+    Ok(())
 }
 
-/// Stops the writers, waits for everything else, and sends duplicates of what Redis must remember.
+/// Stops the writers, waits for everything else, and sends duplicates.
 pub(crate) async fn gather(setup: &Setup, redis_lost_at: SystemTime) -> Result<History> {
-    let client = setup.client().await?;
+    let (client, calm, mut stalls) = (setup.client().await?, SystemTime::now(), Vec::new());
+    println!("waiting for everything to arrive");
+    let is_quiet = "SELECT (count(*) = 0)::int::bigint FROM written WHERE at > $1";
+    if !wait_out(setup, async || Ok(client.query_one(is_quiet, &[&calm]).await?.get(0))).await {
+        stalls.push("the writers commit nothing");
+    }
     // It waits for open transactions, and fails all later ones.
     client.batch_execute("ALTER TABLE written ADD CHECK (false) NOT VALID").await?;
     let (beginning, end) = (SystemTime::UNIX_EPOCH, SystemTime::now());
-    wait_out(setup, async || outstanding(&client, beginning, end).await).await;
+    if !wait_out(setup, async || outstanding(&client, beginning, end).await).await {
+        stalls.push("an effect or a rebuild is outstanding");
+    }
 
     let broker = BareBroker::connect(setup).await?;
     let (written, mut kept) = (written(&client).await?, HashMap::new());
@@ -96,12 +105,20 @@ pub(crate) async fn gather(setup: &Setup, redis_lost_at: SystemTime) -> Result<H
     wait_out(setup, unkept).await;
 
     let tap = broker.take_tap().await?;
-    send_duplicates(setup, &client, &broker, &tap, redis_lost_at).await?;
+    let remembered = remembered(setup, &client, redis_lost_at).await?;
+    let is_good = |it: &&Value| written.get(&id_of(it)).is_some_and(|it| it.kind != "poison");
+    if stalls.is_empty() && !send_duplicates(setup, &broker, tap.iter().filter(is_good)).await? {
+        stalls.push("duplicates are not acknowledged");
+    }
     let mut seen = HashMap::from([("broker".to_owned(), Vec::from_iter(tap.iter().map(id_of)))]);
     for row in client.query(&format!("SELECT sink, id FROM {SEEN} ORDER BY turn"), &[]).await? {
         seen.entry(row.get(0)).or_default().push(row.get(1));
     }
-    Ok(History { written, seen, kept })
+    seen.entry("redis again".to_owned()).or_default().retain(|id| remembered.contains(id));
+    let early = "SELECT id FROM written w JOIN effects e USING (id)
+                 WHERE kind = 'scheduled' AND e.at < w.at + interval '500 ms'";
+    let early = Vec::from_iter(client.query(early, &[]).await?.iter().map(|row| row.get(0)));
+    Ok(History { written, seen, kept, early, stalls })
 }
 
 async fn written(client: &Client) -> Result<HashMap<String, Written>> {
@@ -130,37 +147,38 @@ async fn note_kept(
     Ok(())
 }
 
-/// Every group has handled these, so none may do so again.
-async fn send_duplicates(
+fn acks(setup: &Setup, group: &str, are_duplicates: bool) -> Result<HashSet<String>> {
+    let (lines, prefix) =
+        (std::fs::read_to_string(setup.acks())?, format!("{group} {are_duplicates} "));
+    Ok(lines.lines().filter_map(|line| Some(line.strip_prefix(&prefix)?.to_owned())).collect())
+}
+
+/// What the group on Redis has handled and acknowledged since that last lost its data.
+async fn remembered(
     setup: &Setup,
     client: &Client,
+    lost_at: SystemTime,
+) -> Result<HashSet<String>> {
+    let since = "SELECT id FROM effects WHERE sink = 'redis' GROUP BY id HAVING min(at) > $1";
+    let rows = client.query(since, &[&lost_at]).await?;
+    Ok(&HashSet::from_iter(rows.iter().map(|row| row.get(0))) & &acks(setup, "redis", false)?)
+}
+
+/// Of the latest envelopes. Returns whether each group has acknowledged them.
+async fn send_duplicates(
+    setup: &Setup,
     broker: &BareBroker,
-    tap: &[Value],
-    redis_lost_at: SystemTime,
-) -> Result<()> {
-    let acks = |prefix: &str| -> Result<HashSet<String>> {
-        let lines = std::fs::read_to_string(setup.acks())?;
-        Ok(lines.lines().filter_map(|line| Some(line.strip_prefix(prefix)?.to_owned())).collect())
-    };
-    let since_loss = "SELECT id FROM effects GROUP BY id
-                      HAVING min(at) FILTER (WHERE sink = 'redis') > $1 AND count(DISTINCT sink) = 4";
-    let rows = client.query(since_loss, &[&redis_lost_at]).await?;
-    let mut ids = &HashSet::from_iter(rows.iter().map(|row| row.get(0))) & &acks("redis false ")?;
-    let duplicates = tap.iter().rev().filter(|envelope| ids.remove(&id_of(envelope)));
-    let mut sent = 0;
-    for mut envelope in duplicates.take(MOST_DUPLICATES).cloned() {
+    envelopes: impl DoubleEndedIterator<Item = &Value>,
+) -> Result<bool> {
+    let mut sent = HashSet::new();
+    for envelope in envelopes.rev().take(MOST_DUPLICATES).filter(|it| sent.insert(id_of(it))) {
+        let mut envelope = envelope.clone();
         envelope["payload"]["again"] = true.into();
         broker.publish(&envelope).await?;
-        sent += 1;
     }
-    let unsettled = async || {
-        let left =
-            BROKER_GROUPS.iter().map(|it| Ok(sent - acks(&format!("{it} true "))?.len() as i64));
-        left.sum()
-    };
-    wait_out(setup, unsettled).await;
-    println!("{sent} duplicates were sent to each group");
-    Ok(())
+    println!("{} duplicates were sent to each group", sent.len());
+    let left = |group: &&str| Ok(sent.len() as i64 - acks(setup, group, true)?.len() as i64);
+    Ok(wait_out(setup, async || BROKER_GROUPS.iter().map(left).sum()).await)
 }
 
 fn id_of(envelope: &Value) -> String {

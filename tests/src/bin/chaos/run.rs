@@ -36,7 +36,7 @@ pub(crate) async fn run(args: &Args, cluster: Option<Server>) -> Result<Verdict>
     let fleet = Fleet::start(proxied, args.seed)?;
     let injector = Injector::new(&setup, &fleet, proxies);
     let scenario = async {
-        catch_up(&setup, SystemTime::UNIX_EPOCH).await;
+        catch_up(&setup, SystemTime::UNIX_EPOCH).await?;
         let menu = menu(args, setup.broker, cluster)?;
         let faults = match (args.soak, args.recovery) {
             (true, _) => soak(args, &fleet).await,
@@ -85,6 +85,7 @@ async fn prepare(args: &Args, cluster: Option<Server>) -> Result<Setup> {
         lease: args.lease.map(Duration::from_secs),
         plant: args.plant,
     };
+    println!("on {}, {}", crate::name(broker), if setup.is_packed { "packed" } else { "unpacked" });
     std::fs::create_dir(&setup.folder)?;
     if let Some(server) = cluster {
         println!("starting a cluster of {}", crate::name(server));
@@ -148,8 +149,10 @@ async fn time_each(menu: &[Fault], setup: &Setup, injector: &Injector<'_>) -> Re
         let from = SystemTime::now() - Duration::from_secs(3);
         let recover = async || {
             let began = Instant::now();
-            catch_up(setup, from).await;
-            println!("{:>7.1} s  {fault}", began.elapsed().as_secs_f64());
+            match catch_up(setup, from).await {
+                Ok(()) => println!("{:>7.1} s  {fault}", began.elapsed().as_secs_f64()),
+                Err(_) => println!("    never  {fault}"),
+            }
         };
         if fault.kind == Kind::Freeze {
             injector.inject(fault, LEADER, recover()).await?;
@@ -162,7 +165,7 @@ async fn time_each(menu: &[Fault], setup: &Setup, injector: &Injector<'_>) -> Re
             recover().await;
         }
         sleep(setup.pace() / 2).await;
-        catch_up(setup, from).await;
+        catch_up(setup, from).await?;
     }
     Ok(menu.len())
 }
@@ -174,12 +177,13 @@ async fn longest_gap(setup: &Setup, fault: impl Future<Output = Result<()>>) -> 
     let watch = async {
         while !is_over.get() {
             let began = Instant::now();
-            catch_up(setup, from).await;
+            catch_up(setup, from).await?;
             longest = longest.max(began.elapsed());
         }
+        anyhow::Ok(())
     };
     let fault = async { (fault.await, is_over.set(true)).0 };
-    tokio::join!(fault, watch).0.map(|()| longest)
+    tokio::try_join!(fault, watch).map(|_| longest)
 }
 
 async fn soak(args: &Args, fleet: &Fleet) -> usize {
