@@ -57,7 +57,7 @@ macro_rules! on_each_transport {
 impl World {
     /// NATS at `url`, with the world's prefix.
     pub fn nats_at(&self, url: &str) -> NatsBuilder {
-        Nats::builder(url).prefix(&self.name).ack_wait(Duration::from_secs(2))
+        Nats::builder(url).prefix(&self.name).ack_wait(Duration::from_secs(8))
     }
 
     /// NATS, with the world's prefix.

@@ -5,7 +5,9 @@ use sendoff_outbox::{Entry, Error, PublishError, RawMessage};
 use serde_json::{Value, json};
 
 use crate::{
-    Nats, subjects,
+    Nats,
+    floor::spare_subject,
+    subjects,
     topology::{Durable, GroupNames, recorded},
 };
 
@@ -53,22 +55,19 @@ impl GroupAdmin for Nats {
 
     async fn remove_group(&self, group: &str) -> Result<(), Error> {
         let (link, names) = (&self.0.link, GroupNames::new(self, group)?);
-        let delete = |Durable { stream, name }: &Durable| {
-            link.request(format!("CONSUMER.DELETE.{stream}.{name}"), None)
-        };
         let lock = self.lock("setup".to_owned()).await?;
         // The subjects go first, or a message in between would be dropped for lack of interest.
         if self.0.settings.existing_stream.is_none() {
             self.keep_only_wanted_subjects(&names.main).await?;
         }
         if !names.is_existing {
-            delete(&names.main).await?;
+            self.delete_consumer(&names.main).await?;
         }
         for subject in [&names.again_subject, &names.dead_subject] {
             let purge = format!("STREAM.PURGE.{}", names.again.stream);
             link.request(purge, Some(&json!({ "filter": subject }))).await?;
         }
-        delete(&names.again).await?;
+        self.delete_consumer(&names.again).await?;
         lock.release().await;
         Ok(())
     }
@@ -96,7 +95,7 @@ impl Nats {
         let Some(mut info) = link.request(format!("STREAM.INFO.{stream}"), None).await? else {
             return Ok(());
         };
-        let mut wanted = vec![format!("{stream}_unused")];
+        let mut wanted = vec![spare_subject(stream)];
         for other in self.consumers(stream).await?.iter().filter(|it| it["name"] != *name) {
             let subjects = recorded(&other["config"]);
             // Someone else's consumer, which may want any of them.

@@ -12,7 +12,7 @@ use sendoff_outbox::{
 };
 use serde_json::{Value, json};
 
-use crate::{Nats, subjects};
+use crate::{Nats, floor::spare_subject, subjects};
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
 /// The server's limit on a description, which is where a group's subjects are recorded.
@@ -129,18 +129,15 @@ impl Nats {
             description.len() <= DESCRIPTION_BYTES,
             "the group has too many topics for NATS; use a wildcard, or several groups",
         )?;
-        // Not the policy `new`: after a restart, the server applies that again to a consumer that has
-        // never delivered, which skips all that was waiting for it.
         let first = match subscription.start {
             Some(Start::Beginning) => 1,
             _ => info["state"]["last_seq"].as_u64().unwrap_or(0) + 1,
         };
-        let has_filter_lists =
-            self.server_is(|client| client.is_server_compatible(2, 10, 0)).await?;
+        let is_recent = self.server_is(|client| client.is_server_compatible(2, 10, 0)).await?;
         let settings = |subjects: &[String]| {
             let (one, several) = match subjects {
                 [one] if !is_pattern(one) => (one.as_str(), None),
-                [_, ..] if has_filter_lists => ("", Some(subjects)),
+                [_, ..] if is_recent => ("", Some(subjects)),
                 // NATS 2.9 has one filter, and delivers nothing once that is changed to a wildcard.
                 _ => ("", None),
             };
@@ -151,6 +148,23 @@ impl Nats {
         };
         let most_pending = subscription.order.map(|_| subscription.prefetch);
 
+        if !is_recent && stream["retention"] == "interest" {
+            ensure(
+                self.0.settings.existing_stream.is_none(),
+                "NATS 2.9 can empty a stream with interest retention when it restarts; use 2.10 \
+                 or later, or a stream with another retention",
+            )?;
+            let spare = spare_subject(&durable.stream);
+            // An earlier start was cut off here.
+            if existing.take_if(|info| info["config"]["filter_subject"] == spare).is_some() {
+                self.delete_consumer(durable).await?;
+            }
+            if existing.is_none() {
+                existing =
+                    self.put_consumer(durable, None, settings(&[spare]), most_pending).await?;
+                self.raise_ack_floor(durable).await?;
+            }
+        }
         let is_missing = |subject: &String| !subjects::contains(&taken, subject);
         if self.0.settings.existing_stream.is_none() && all.iter().any(is_missing) {
             // The consumer comes first, or a message in between would be dropped for lack of interest.
@@ -167,10 +181,7 @@ impl Nats {
         if self.0.settings.existing_stream.is_none() {
             // A stream must have some subject.
             return self
-                .stream(
-                    name,
-                    json!({ "retention": "interest", "subjects": [format!("{name}_unused")] }),
-                )
+                .stream(name, json!({ "retention": "interest", "subjects": [spare_subject(name)] }))
                 .await;
         }
         let info = self.0.link.request(format!("STREAM.INFO.{name}"), None).await?;
@@ -197,6 +208,13 @@ impl Nats {
         Durable { stream, name }: &Durable,
     ) -> Result<Option<Value>, Error> {
         self.0.link.request(format!("CONSUMER.INFO.{stream}.{name}"), None).await
+    }
+
+    pub(crate) async fn delete_consumer(
+        &self,
+        Durable { stream, name }: &Durable,
+    ) -> Result<(), Error> {
+        self.0.link.request(format!("CONSUMER.DELETE.{stream}.{name}"), None).await.map(drop)
     }
 
     /// Creates the consumer, or changes `existing` where it differs.
