@@ -1,6 +1,6 @@
 use std::time::{Duration, SystemTime};
 
-use sendoff::{Disposition, Entry};
+use sendoff::{Disposition, Entry, adapter::RelayStore};
 use sendoff_tests::{
     Handled, Process, Running, Transport, World, assert_all_arrived_in_key_order, eventually, step,
     steps, until,
@@ -54,6 +54,9 @@ async fn killing_one_leader_and_freezing_the_next_loses_and_reorders_nothing() {
     assert_eq!(leader(&world, &relays, 20_001).await.id(), frozen.id());
     assert_eq!(world.value::<i64>("SELECT count(*) FROM rewinds").await, 0);
 
+    // The position is past the keys that were set aside for their backlog, too.
+    let is_drained = async || world.store.status("default").await.unwrap().published == 20_002;
+    until("all are published", is_drained).await;
     let arrived = world.take_raw("group", world.depth("group").await).await;
     let arrived: Vec<_> = arrived
         .iter()

@@ -36,7 +36,10 @@ pub(crate) async fn run(args: &Args, cluster: Option<Server>) -> Result<Verdict>
     let fleet = Fleet::start(proxied, args.seed)?;
     let injector = Injector::new(&setup, &fleet, proxies);
     let scenario = async {
-        catch_up(&setup, SystemTime::UNIX_EPOCH).await?;
+        // What is lost even before the first fault belongs in the verdict.
+        if let Err(error) = catch_up(&setup, SystemTime::UNIX_EPOCH).await {
+            println!("{error}");
+        }
         let menu = menu(args, setup.broker, cluster)?;
         let faults = match (args.soak, args.recovery) {
             (true, _) => soak(args, &fleet).await,
