@@ -1,6 +1,6 @@
 //! The memory adapters, as one process sees them through its fate.
 
-use std::{sync::Mutex, time::Duration};
+use std::time::Duration;
 
 use sendoff::{
     Cause, DeadEntry, DeadLetter, Decision, Entry, Error, RawMessage, Start, Status,
@@ -133,9 +133,8 @@ impl Deliveries for Flaky<(Box<dyn Deliveries>, String)> {
         fate.hazard("next").await?;
         let delivery = flow.next().await?;
         let Content::Raw(message) = &delivery.content else { unreachable!("a broker sends bytes") };
-        let entries = unpacked(&message.entry()?);
-        let keys = Mutex::new(Vec::from_iter(entries.iter().map(|entry| key(group, entry))));
-        Ok(Delivery { acker: Box::new(Flaky((delivery.acker, keys), fate.clone())), ..delivery })
+        let acker = Flaky((delivery.acker, group.clone(), message.entry()?), fate.clone());
+        Ok(Delivery { acker: Box::new(acker), ..delivery })
     }
 
     async fn stop_intake(&mut self) -> Result<(), Error> {
@@ -147,11 +146,14 @@ impl Deliveries for Flaky<(Box<dyn Deliveries>, String)> {
     }
 }
 
-/// With the keys of the claims that an ack would speak for.
+/// With its group and its message.
 #[async_trait]
-impl Acker for Flaky<(Box<dyn Acker>, Mutex<Vec<String>>)> {
+impl Acker for Flaky<(Box<dyn Acker>, String, Entry)> {
     async fn ack(self: Box<Self>) -> Result<(), Error> {
-        self.0.1.lock().unwrap().iter().for_each(|key| self.1.ledger.acknowledging(key));
+        let (_, group, message) = &self.0;
+        for entry in unpacked(message) {
+            self.1.ledger.acknowledging(message.id(), &key(group, &entry));
+        }
         self.1.call("ack", self.0.0.ack()).await
     }
 
@@ -173,9 +175,9 @@ impl Acker for Flaky<(Box<dyn Acker>, Mutex<Vec<String>>)> {
         wait: Option<Duration>,
         cause: &Cause,
     ) -> Result<(), Error> {
-        let id = format!("#{}", part.entry()?.id());
+        let key = key(&self.0.1, &part.entry()?);
         self.1.call("set_aside", self.0.0.set_aside(part, wait, cause)).await?;
-        self.0.1.lock().unwrap().retain(|key| !key.ends_with(&id));
+        self.1.ledger.set_aside(self.0.2.id(), key);
         Ok(())
     }
 }

@@ -37,6 +37,8 @@ struct State {
     /// With the number of first successes before it.
     handled: BTreeMap<String, usize>,
     remembered: BTreeSet<String>,
+    /// Packs, each with the key of a part that the broker now has alone.
+    aside: BTreeSet<(String, String)>,
     /// How often each thing has happened to a key.
     counts: BTreeMap<(&'static str, String), u32>,
 }
@@ -115,8 +117,14 @@ impl Ledger {
         self.state().remembered.insert(key.to_owned());
     }
 
-    pub(crate) fn acknowledging(&self, key: &str) {
-        self.require(|it| it.remembered.contains(key), key, "is acknowledged before it is done");
+    pub(crate) fn set_aside(&self, pack: &str, key: String) {
+        self.state().aside.insert((pack.to_owned(), key));
+    }
+
+    pub(crate) fn acknowledging(&self, message: &str, key: &str) {
+        let part = (message.to_owned(), key.to_owned());
+        let is_done = |it: &mut State| it.remembered.contains(key) || it.aside.contains(&part);
+        self.require(is_done, key, "is acknowledged before it is done");
     }
 
     /// An entry that a group has neither handled nor kept as a dead letter.
