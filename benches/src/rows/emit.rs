@@ -43,7 +43,7 @@ pub(super) async fn run(driver: Driver) -> Result<[f64; 2]> {
     database::settle(&admin).await?;
 
     // Short rounds on tables that keep growing, because a disk's speed drifts within seconds.
-    let (outbox, total) = (Outbox::new(&store), ROUNDS * PER_ROUND);
+    let (outbox, total) = (Outbox::new(&store), super::rounds(ROUNDS) * PER_ROUND);
     let (mut with, mut without) = (0..total, total..2 * total);
     let connect = || try_join_all((0..CONNECTIONS).map(|_| Connection::open(driver)));
     let (mut ours, mut baseline) = (connect().await?, connect().await?);

@@ -126,14 +126,17 @@ pub(crate) const ROWS: &[Row] = &[
     asking!("operate-page-projections", Page("/projections")),
 ];
 
+fn rounds(usual: usize) -> usize {
+    ROUNDS.get().copied().unwrap_or(usual)
+}
+
 async fn alternate(
-    rounds: usize,
+    usual_rounds: usize,
     mut ours: impl AsyncFnMut() -> Result<f64>,
     mut baseline: impl AsyncFnMut() -> Result<f64>,
 ) -> Result<[f64; 2]> {
-    let rounds = ROUNDS.get().copied().unwrap_or(rounds);
     let once = async |side| if side == 0 { ours().await } else { baseline().await };
-    medians(rounds, 2, once).await.map(|both| [both[0], both[1]])
+    medians(rounds(usual_rounds), 2, once).await.map(|both| [both[0], both[1]])
 }
 
 /// The median of each side. They take turns to go first, so a drifting machine favours none.

@@ -7,7 +7,7 @@ use futures_util::{StreamExt, TryStreamExt};
 use sendoff::{Consumer, Message, redis::RedisClaimer};
 use serde::Deserialize;
 
-use super::{ROUNDS, medians};
+use super::{medians, rounds};
 use crate::{
     amqp::{Amqp, GROUP},
     contest::{
@@ -35,7 +35,7 @@ pub(super) enum Task {
 /// Our figure, and that of the fastest of the others.
 pub(super) async fn run(task: Task, ours: Who, others: &[Who]) -> Result<[f64; 2]> {
     let all = [&[ours], others].concat();
-    let rounds = ROUNDS.get().copied().unwrap_or(if task == Task::Wal { 1 } else { 3 });
+    let rounds = rounds(if task == Task::Wal { 1 } else { 3 });
     let figures = medians(rounds, all.len(), async |side| once(task, all[side]).await).await?;
     Ok([figures[0], figures[1..].iter().copied().fold(0.0, f64::max)])
 }
